@@ -45,7 +45,7 @@ def tensors(value: Any) -> list[Tensor]:
 
 
 @functools.cache
-def _written_places(op: OpOverload) -> list[tuple[int, str]]:
+def written_places(op: OpOverload) -> list[tuple[int, str]]:
     hidden = _HIDDEN_WRITES.get(op.overloadpacket, ())
     return [
         (position, argument.name)
@@ -56,7 +56,7 @@ def _written_places(op: OpOverload) -> list[tuple[int, str]]:
 
 def written(op: OpOverload, args: tuple, kwargs: dict) -> list[Tensor]:
     """The tensors that a call writes to."""
-    return tensors([args[place] if place < len(args) else kwargs.get(name) for place, name in _written_places(op)])
+    return tensors([args[place] if place < len(args) else kwargs.get(name) for place, name in written_places(op)])
 
 
 def arranged(op: OpOverload, x: Tensor, host: Tensor) -> Tensor:

@@ -26,12 +26,17 @@ PRIMITIVES: set[OpOverload] = set()
 class Listener(Protocol):
     """Hears of all that a thread does on the device while a step is recorded."""
 
+    gradients: Any  # A `GradientLog`.
+
     def run(self, op: OpOverload, args: tuple, kwargs: dict) -> Any: ...
     def on_view(self, view: Tensor, base: Tensor) -> None: ...
     def uploaded(self, tensor: Tensor) -> None: ...
     def drew(self, tensor: Tensor, draw: Any, before: bytes) -> None: ...
     def reading(self, tensor: Tensor) -> None: ...
-    def checking(self, verdicts: Tensor, problem: str) -> None: ...
+    def read_window(self, window: Any) -> Tensor: ...
+    def checking(self, status: Tensor) -> None: ...
+    def gate(self, device: torch.device) -> Tensor | None: ...
+    def ungated(self) -> contextlib.AbstractContextManager[None]: ...
     def rebinding(self, tensor: Tensor, other: Tensor) -> None: ...
     def refuse(self, reason: str) -> None: ...
 
@@ -65,14 +70,23 @@ def primitive(op: OpOverload) -> Callable[..., Any]:
     return run
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """A block that is no part of the step being recorded."""
-    listener, thread.listener = thread.listener, None
-    try:
-        yield
-    finally:
-        thread.listener = listener
+class unrecorded:
+    """A block that is no part of the step being recorded.
+
+    It is no generator: one that a Ctrl-C had left suspended would bring the listener back when it was collected.
+    """
+
+    def __enter__(self) -> None:
+        self._listener = thread.listener
+        thread.listener = None
+
+    def __exit__(self, *_: object) -> None:
+        thread.listener = self._listener
+
+
+def ungated() -> contextlib.AbstractContextManager[None]:
+    """A block whose writes a replay makes even after a failed check. See `Tape.gate`."""
+    return thread.listener.ungated() if thread.listener else contextlib.nullcontext()
 
 
 def below_autograd() -> Any:

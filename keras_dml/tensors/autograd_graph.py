@@ -15,6 +15,11 @@ def needs_formula(*grads: Tensor | None) -> bool:
     return torch.is_grad_enabled() or any(test(grad) for grad in grads if grad is not None for test in batched)
 
 
+def nodes_from(roots: Sequence[Tensor]) -> set[Any]:
+    """All that a backward pass from these tensors can reach."""
+    return {*nodes_after(roots), *(x.grad_fn for x in roots if x.grad_fn)}
+
+
 def nodes_after(outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Iterator[Any]:
     """Those that the outputs' own nodes lead to, as far as the inputs."""
     ends, seen = {x.grad_fn for x in inputs}, set()

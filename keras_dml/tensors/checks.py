@@ -1,122 +1,157 @@
 """Errors that only the values show, such as an index out of range, found without stopping the device.
 
-DirectML clamps a bad index and carries on. Reading every index back would stall the GPU, so a check leaves its verdicts
-on the device, and the thread's next read-back fails instead of returning numbers. That needs the thread that computes
-to be the one that reads. So a check waits only inside `deferring`, or in a main thread that has no company.
+DirectML clamps a bad index and carries on. Reading every index back would stall the GPU, so a failed check sets a
+status on the device, and the thread's next read-back raises instead of returning numbers. Until then nothing that lasts
+may change: eager code settles the status before it writes, and a recording gates its writes by it.
+
+That needs the thread that computes to be the one that reads. So a check waits only inside `deferring`, or in a main
+thread that has no company.
 """
 
-import collections
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from keras_dml import weak
 from keras_dml.runtime import native, recovery
-from keras_dml.tensors import buffers, constants, memory
+from keras_dml.tensors import constants, memory
 
-# A check takes one dispatch, as each element has a place of its own and nothing is reduced until they are read.
-MAX_ELEMENTS = 1 << 14
-_COPIES = 4  # DirectML may write up to the next multiple of four bytes, so a check fills such a multiple.
-_MAX_PENDING = 32
-_ALL_TRUE = torch.ones(_COPIES * MAX_ELEMENTS, dtype=torch.bool, device="cpu")
-_and = native.primitive(native.aten.logical_and.out)
+_problems: dict[int, str] = {}
 
 
 class _Ledger:
-    """One thread's verdicts: bool vectors that are true throughout until a check fails."""
+    """One thread's checks."""
 
     def __init__(self) -> None:
-        self.pending: dict[torch.device, dict[str, Tensor]] = {}  # By the problem that a failure stands for.
-        self.spare: dict[torch.device, list[Tensor]] = collections.defaultdict(list)
-        self.left: set[torch.device] = set()  # Where some were left pending outside of `deferring`.
+        self.statuses: dict[torch.device, Tensor] = {}
+        self.pending: set[torch.device] = set()  # Where checks have run since the status was read.
+        self.left: set[torch.device] = set()  # Where some are pending from outside of `deferring`.
         self.deferring = 0
+        self.count = 0
 
 
-_ledgers: dict[threading.Thread, _Ledger] = collections.defaultdict(_Ledger)
+class _Thread(threading.local):
+    ledger: _Ledger | None = None
+
+
+_thread = _Thread()
+_ledgers: weak.Set[_Ledger] = weak.Set()  # One dies with its thread.
 
 
 def _own() -> _Ledger:
-    return _ledgers[threading.current_thread()]
+    if (ledger := _thread.ledger) is None:
+        _ledgers.add(ledger := _Ledger())
+        _thread.ledger = ledger
+    return ledger
 
 
-def _living() -> list[_Ledger]:
-    for thread in [thread for thread in list(_ledgers) if not thread.is_alive()]:
-        _ledgers.pop(thread, None)
-    return list(_ledgers.values())
+def code(problem: str) -> int:
+    """The status that stands for a problem. float32 holds it exactly, and it is the same in every process."""
+    number = zlib.crc32(problem.encode()) >> 8 | 1
+    _problems[number] = problem
+    return number
 
 
-def verdicts(device: torch.device, problem: str) -> Tensor:
-    """Where this thread's checks for a problem leave their verdicts, which are pending from now on."""
+def status(device: torch.device) -> Tensor:
+    """This thread's int32 scalar on a device: zero until a check fails, and then the `code` of a problem."""
+    statuses = _own().statuses
+    if device not in statuses:
+        with native.aside():
+            statuses[device] = constants.send(torch.zeros((), dtype=torch.int32, device="cpu"), device)
+    return statuses[device]
+
+
+def begin(device: torch.device) -> None:
+    """Announce a check, before it writes to the status. `settle_if_due` must follow."""
     ledger = _own()
-    pending, spare = ledger.pending.setdefault(device, {}), ledger.spare[device]
-    if problem not in pending:
-        with native.unrecorded():
-            pending[problem] = spare.pop() if spare else constants.send(_ALL_TRUE, device)
-    return pending[problem]
+    ledger.count += 1
+    if not ledger.deferring:
+        ledger.left.add(device)
+    ledger.pending.add(device)
 
 
-def require(condition: Tensor, problem: str) -> None:
-    """Raise `problem`, now or at the next read-back, unless a small dense bool tensor is true throughout."""
-    count, whole = condition.numel(), verdicts(condition.device, problem)
-    if listener := native.thread.listener:
-        listener.checking(whole, problem)
-    state = buffers.restride(whole, (_COPIES, count), (count, 1))
-    _and(state, buffers.restride(condition, (count,), (1,)), out=state)
-    settle_if_due(condition.device)
+def count() -> int:
+    """How many checks this thread has announced."""
+    return _own().count
+
+
+def is_pending(device: torch.device) -> bool:
+    return device in _own().pending
+
+
+def any_pending() -> bool:
+    """Whether `settle` could have anything to read. It is quick enough for every in-place operator."""
+    ledger = _thread.ledger
+    return len(_ledgers) > (ledger is not None) or bool(ledger and ledger.pending)
 
 
 def settle_if_due(device: torch.device) -> None:
-    ledger = _own()
-    is_alone = threading.current_thread() is threading.main_thread() and len(_living()) == 1
-    if not (ledger.deferring or is_alone) or len(ledger.pending.get(device, ())) > _MAX_PENDING:
+    is_alone = threading.current_thread() is threading.main_thread() and len(_ledgers) == 1
+    if not (_own().deferring or is_alone):
         settle(device)
-    elif not ledger.deferring:
-        ledger.left.add(device)
 
 
-def _failures(pending: Iterable[Tensor]) -> Tensor:
-    first, *others = pending
-    zero, one = (constants.scalar(x, torch.float32, first.device) for x in (0, 1))
-    return torch.where(torch.cat([first, *others]) if others else first, zero, one).sum()
+def _read(flag: Tensor) -> int:
+    with native.aside():
+        return int(memory.fetch(flag))
 
 
-def failures(device: torch.device) -> Tensor | None:
-    """A float scalar on the device, which is zero unless a pending check has failed. None if none is pending."""
-    pending = _own().pending.get(device)
-    return _failures(pending.values()) if pending else None
+def has_failed(device: torch.device) -> bool:
+    """Read the status, and leave the error for later."""
+    return is_pending(device) and bool(_read(status(device)))
 
 
-def settle(device: torch.device, failed: float | None = None) -> None:
-    """Raise if a check has failed. `failed` is the value of `failures`, if the caller has just read it."""
-    if native.thread.listener:
-        return
+def settle_others(device: torch.device) -> None:
+    """Raise for the main thread's checks too, since this thread may have been handed what came of them."""
     ledger = _own()
-    # A thread's first read may be of a tensor that the main thread made while it was alone.
-    left = [each for each in _living() if each is not ledger and device in each.left and not ledger.deferring]
-    others = [pair for each in left for pair in list(each.pending.get(device, {}).items())]
-    ledger.left.discard(device)
-    pending = ledger.pending.pop(device, {})
-    if pending and failed is None:
-        failed = memory.fetch(_failures(pending.values())).item()
-    suspects = [*others, *pending.items()] if failed else others
-    if problems := sorted({problem for problem, each in suspects if not memory.fetch(each).all()}):
-        raise IndexError(
-            "An operation on the DirectML adapter was given a value out of range, so what was computed from it is "
-            f"invalid: {'; '.join(problems)}. To find the exact line, run once with KERAS_DML_DEVICE=cpu."
-        )
-    ledger.spare[device] += pending.values()
+    if len(_ledgers) > 1 and not ledger.deferring:
+        for other in _ledgers:
+            flag = other.statuses.get(device)
+            if other is not ledger and device in other.left and flag is not None and (failed := _read(flag)):
+                raise _error(failed)
+
+
+def settle(device: torch.device, failed: int | None = None) -> None:
+    """Raise if a check has failed. `failed` is the value of the status, if the caller has just read it."""
+    ledger = _own()
+    if device in ledger.pending:
+        failed = _read(status(device)) if failed is None else failed
+        if failed:
+            error = _error(failed)
+            del ledger.statuses[device]
+            if listener := native.thread.listener:
+                listener.refuse("it was given a value out of range")
+        ledger.pending.discard(device)
+        ledger.left.discard(device)
+        if failed:
+            raise error
+    settle_others(device)
+
+
+def settle_all() -> None:
+    for device in _own().pending - recovery.lost.keys():
+        settle(device)
+
+
+def _error(failed: int) -> IndexError:
+    return IndexError(
+        "An operation on the DirectML adapter was given a value out of range, so what was computed from it is "
+        f"invalid: {_problems.get(failed, 'the problem is unknown')}. No weight has been updated since. To find the "
+        "exact line, run once with KERAS_DML_DEVICE=cpu."
+    )
 
 
 @contextlib.contextmanager
 def deferring() -> Iterator[None]:
     """A block that reads its own results, as Keras's loops do. What is pending at its end is settled there."""
     ledger = _own()
-    ledger.deferring += 1
     try:
+        ledger.deferring += 1
         yield
-        for device in ledger.pending.keys() - recovery.lost.keys():
-            settle(device)
+        settle_all()
     finally:
         ledger.deferring -= 1

@@ -1,11 +1,12 @@
 """Tells whatever relies on a tensor's buffer when the tensor is given another, as by `x.data = y` or a move."""
 
-import weakref
 from collections.abc import Iterable
 
 from torch import Tensor
 
-_watches: weakref.WeakValueDictionary[int, "Watch"] = weakref.WeakValueDictionary()
+from keras_dml import weak
+
+_watches: weak.Set["Watch"] = weak.Set()
 
 
 class Watch:
@@ -13,10 +14,10 @@ class Watch:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.tensors, self.holds = {id(x): x for x in tensors}, True
-        _watches[id(self)] = self
+        _watches.add(self)
 
 
 def announce(x: Tensor) -> None:
-    for reference in _watches.valuerefs():
-        if (watch := reference()) is not None and id(x) in watch.tensors:
+    for watch in _watches:
+        if id(x) in watch.tensors:
             watch.holds = False

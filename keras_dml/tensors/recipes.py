@@ -1,12 +1,12 @@
 """Notes how a tensor was made from others that autograd keeps anyway, so that it need not be kept too."""
 
-import functools
 import threading
-import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
+
+from keras_dml import weak
 
 
 class Recipe(NamedTuple):
@@ -16,7 +16,7 @@ class Recipe(NamedTuple):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.known: dict[int, tuple[weakref.ref, Recipe, list[int]]] = {}
+        self.known: weak.KeyDictionary[Tensor, tuple[Recipe, list[int]]] = weak.KeyDictionary()
 
 
 _thread = _Thread()
@@ -27,14 +27,13 @@ def _versions(x: Tensor, recipe: Recipe) -> list[int]:
 
 
 def note(x: Tensor, recipe: Recipe) -> None:
-    known = _thread.known  # The callback runs no Python, which would swallow a Ctrl-C.
-    known[id(x)] = weakref.ref(x, functools.partial(known.pop, id(x))), recipe, _versions(x, recipe)
+    _thread.known[x] = recipe, _versions(x, recipe)
 
 
 def find(x: Tensor) -> Recipe | None:
     """x's recipe, if that still gives x."""
-    found = _thread.known.get(id(x))
-    return found[1] if found and found[2] == _versions(x, found[1]) else None
+    found = _thread.known.get(x)
+    return found[0] if found and found[1] == _versions(x, found[0]) else None
 
 
 def forget() -> None:

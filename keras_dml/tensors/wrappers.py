@@ -87,7 +87,17 @@ class Window(Wrapper):
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def read(self) -> Tensor:
+        if listener := native.thread.listener:
+            return listener.read_window(self)
+        return self.copy_out()
+
+    def copy_out(self) -> Tensor:
         return memory.read(self.root, self.shape, self.stride(), self.storage_offset())
+
+    def stretch(self) -> Tensor:
+        """A plain vector with the buffer's elements from this view's first to its last."""
+        size, start = (layout.span(self.shape, self.stride()),), self.storage_offset()
+        return memory.read(self.root, size, (1,), start) if start else buffers.restride(self.root, size, (1,))
 
     def write(self, source: Tensor) -> None:
         memory.write(self.root, self.shape, self.stride(), self.storage_offset(), source)

@@ -5,24 +5,24 @@ any kernel of ours, its death takes the hooks off the weight itself.
 """
 
 import contextlib
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from keras_dml import weak
 from keras_dml.patching import Function, patch
-from keras_dml.tensors.autograd_graph import nodes_after
+from keras_dml.tensors.autograd_graph import nodes_from
 
 _WHY = "Unpacking a saved leaf can remove its hooks."
-_hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_hooked: weak.Set[Tensor] = weak.Set()
 
 
 @patch(Tensor, "register_hook", why=_WHY)
 def _register_hook(original: Function, x: Tensor, hook: Function) -> Any:
     if x.is_leaf:
-        _hooked[id(x)] = x
+        _hooked.add(x)
     return original(x, hook)
 
 
@@ -33,11 +33,11 @@ def _restore(leaves: Iterable[Tensor]) -> None:
 
 @patch(torch.autograd, "_engine_run_backward", why=_WHY)
 def _run_backward(original: Function, roots: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    if not (leaves := {key: x for key, x in _hooked.items() if x._backward_hooks}):
+    if not (leaves := {id(x): x for x in _hooked if x._backward_hooks}):
         return original(roots, *args, **kwargs)
     _restore(leaves.values())
     with contextlib.ExitStack() as handles:
-        for node in {*nodes_after(roots), *(x.grad_fn for x in roots if x.grad_fn)}:
+        for node in nodes_from(roots):
             after = (getattr(each, "variable", None) for each, _ in node.next_functions)
             if own := [x for x in after if id(x) in leaves]:
                 handles.enter_context(node.register_hook(lambda *_, own=own: _restore(own)))

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_dml.tensors import checks
 from tests.ops import strategies as some
 from tests.ops.comparing import check
 from tests.ops.strategies import seeded, values
@@ -80,7 +79,7 @@ def test_weighted_cross_entropy(device, reduction, image):
     check(device, F.cross_entropy, logits, labels, values([5]).abs(), ignore_index=2, reduction=reduction)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 5, 130, checks.MAX_ELEMENTS, checks.MAX_ELEMENTS + 1])
+@pytest.mark.parametrize("count", [1, 2, 3, 5, 130, 1 << 14, (1 << 17) + 1])
 @pytest.mark.parametrize("place", [0, -1])
 def test_one_bad_index_among_any_number_raises_once(device, count, place):
     x, good = torch.arange(3.0).to(device), torch.ones(count, dtype=torch.int64)

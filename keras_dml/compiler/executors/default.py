@@ -18,6 +18,7 @@ from keras_dml.runtime import adapters, errors
 from keras_dml.runtime.adapters import LOCK
 from keras_dml.runtime.direct3d.private_layout import Refused
 from keras_dml.software import instruments
+from keras_dml.tensors import checks
 
 VARIABLE = "KERAS_DML_EXECUTOR"
 _KINDS: dict[str, list[type[CommandList]]] = {
@@ -123,6 +124,8 @@ class SteppingDown:
                 outputs = made(inputs)
             else:
                 outputs = trial.run(self._graph, inputs, made, self._python, rounds=bool(key))
+                if checks.has_failed(device):  # Neither run has written anything, so they prove little.
+                    return outputs
                 if key and not instruments.skips_kernels():
                     caches.write("trials", key, b"")
             for lower in self._rungs[self._rungs.index(rung) + 1 :]:

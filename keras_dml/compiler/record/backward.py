@@ -14,7 +14,8 @@ from torch import Tensor
 from keras_dml.compiler.executors import Executable, Executor
 from keras_dml.compiler.graph import COPY, Buffer, Graph, Instruction, Operand, Role
 from keras_dml.compiler.record import tracer
-from keras_dml.compiler.record.recording import Attempt, Recording
+from keras_dml.compiler.record.gradients import GradientEffects, Owner, resolve
+from keras_dml.compiler.record.recording import Attempt, Output, Recording, add_outputs, distinct, fill
 from keras_dml.runtime import native
 from keras_dml.tensors import buffers, layout, memory, wrappers
 from keras_dml.tensors.autograd_graph import needs_formula, nodes_after
@@ -29,60 +30,83 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
 
     Nobody has asked for the one that is recorded here, so it runs in a context that keeps it from the user's code.
     """
-    tape, graph, results = attempt.tape, attempt.graph, attempt.results
+    tape, graph, inputs = attempt.tape, attempt.graph, attempt.inputs
     if tape.refusal:
         return tape.refusal
-    outputs = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
-    nodes = dict.fromkeys(nodes_after(outputs, attempt.inputs))
+    outputs = [x for x in attempt.returned if x.requires_grad]
+    nodes = dict.fromkeys(nodes_after(outputs, inputs))
     state = {id(x): x for x in tape.state() if x is not None}
-    parameters = [node.variable for node in nodes if hasattr(node, "variable")]
+    parameters = [x.variable for x in nodes if hasattr(x, "variable") and not any(x.variable is y for y in inputs)]
     if any(x.grad_fn is None or x.grad_fn in nodes for x in outputs):
         return "one of its results is a weight, or is computed from another, whose gradient may be asked for"
     if any(x.grad_fn for x in state.values()) or not all(id(x) in state for x in parameters):
         return "it uses a tensor with a gradient that is neither an argument nor a weight"
-    if any(hasattr(node, "variable") and node in nodes for node in nodes_after(attempt.inputs)):
-        return "its argument is computed from its own weights"  # Their gradients would be taken through that too.
+    history, own = set(nodes_after(inputs)), [x.grad_fn for x in inputs if x.grad_fn]
+    if not history.isdisjoint([*nodes, *own]):  # Their gradients would be taken through that too.
+        return "its argument is computed from its own weights, or from another argument"
     if any(x._backward_hooks for x in parameters):
         return "its weights have hooks"
     if sum({x.buffer: x.buffer.bytes for each in graph.instructions for x in each.writes}.values()) > 8 * MOST_KEPT:
         return TOO_LARGE
-    forward, leaves = list(tape.instructions), [*(x for x in attempt.inputs if x.requires_grad), *parameters]
+    forward, leaves = list(tape.instructions), [*(x for x in inputs if x.requires_grad), *parameters]
     with torch.no_grad():
-        upstream, given = zip(*(tape.add_input(x.new_zeros(x.shape)) for x in outputs), strict=True)
-    try:
-        with tracer.tracing(tape), unseen:
+        upstream = [x.new_zeros(x.shape) for x in outputs]
+    given = [tape.add_input(x) for x in upstream]
+
+    def differentiate() -> tuple[list[Output | None], list[Operand], bool]:
+        with unseen:
             grads = torch.autograd.grad(outputs, leaves, upstream, retain_graph=True, allow_unused=True)
-            found = [tape.add_output(x) for x in grads if x is not None]
+        tensors = distinct(x for x in grads if x is not None)
+        places = {id(x): Output(place) for place, x in enumerate(tensors)}
+        aliased, found = add_outputs(tape, tensors)
+        return [places.get(id(x)) for x in grads], found, bool(aliased)
+
+    try:
+        template, found, is_aliased = tracer.traced(tape, differentiate)
     except RuntimeError as error:
         return f"its backward pass cannot be recorded ({str(error).partition(chr(10))[0]})"
-    backward = Graph([*graph.inputs[: len(attempt.inputs)], *given], tape.instructions[len(forward) :], found)
+    if is_aliased:
+        return "its backward pass gives gradients that share memory"
+    backward = Graph([*graph.inputs[: len(inputs)], *given], tape.instructions[len(forward) :], found)
     if {x.buffer for x in tape.draws} & {x.buffer for each in backward.instructions for x in each.reads}:
         return "its backward pass draws random numbers"
-    if isinstance(halves := _parted(graph._replace(instructions=forward), backward, list(tape.checks)), str):
+    statuses = list(tape.statuses.values())
+    if isinstance(halves := _parted(graph._replace(instructions=forward), backward, statuses), str):
         return halves
-    first, second, rewound, decisive = halves
-    extra = [torch.empty(0)] * first.seldom_read
-    one = dataclasses.replace(attempt, graph=first, results=[*results, *extra]).finish(lower)
-    two = dataclasses.replace(attempt, graph=second, results=list(grads)).finish(lower)
+    first, second, rewound = halves
+    one = attempt.returning(len(first.outputs), graph=first).finish(lower)
+    two = dataclasses.replace(attempt, graph=second, template=template, gradients=GradientEffects()).finish(lower)
     if isinstance(one, str) or isinstance(two, str):
         return one if isinstance(one, str) else str(two)
     read = {x.buffer for each in second.instructions for x in each.reads}
+    changed = {x.buffer for each in second.instructions for x in each.writes}
+    checked = [x.buffer.device for x in statuses if x.buffer in changed]
+    arguments: dict[Buffer, Owner] = {x.buffer: place for place, x in enumerate(graph.inputs[: len(inputs)])}
+    sources = [_sources(forward, [x]).difference(rewound) for x in graph.outputs]
     return Differentiable(
         one,
-        dataclasses.replace(two, written=[], draws=[]),
-        [isinstance(x, Tensor) and x.requires_grad for x in results],
-        [x.buffer in read for x in graph.inputs[: len(attempt.inputs)]],
+        dataclasses.replace(two, written=[], modified=[], draws=[], checked=checked, ungated=[]),
+        attempt.template,
+        [x.requires_grad for x in attempt.returned],
+        [x in read for x in arguments],
         parameters,
         tape.tensors_of(read),
         tape.tensors_of(rewound),
-        tape.tensors_of(decisive),
+        [[*tape.tensors_of(each), *(arguments[x] for x in arguments.keys() & each)] for each in sources],
     )
 
 
-def _parted(
-    forward: Graph, backward: Graph, checks: list[Operand]
-) -> tuple[Graph, Graph, list[Buffer], set[Buffer]] | str:
-    """Each as a graph of its own. Also the state that decides the results: what the call changes, and the rest."""
+def _sources(instructions: Sequence[Instruction], results: Sequence[Operand]) -> set[Buffer]:
+    """The buffers that the results depend on."""
+    found = {x.buffer for x in results}
+    for each in reversed(instructions):
+        if any(x.buffer in found for x in each.writes):
+            found.update(x.buffer for x in each.reads)
+    return found
+
+
+def _parted(forward: Graph, backward: Graph, checks: list[Operand]) -> tuple[Graph, Graph, list[Buffer]] | str:
+    """Each as a graph of its own. Also the state that decides the results and that the call changes."""
     made = {x.buffer: None for each in forward.instructions for x in each.writes}
     used = {x: None for each in backward.instructions for x in each.buffers}
     changed = {x.buffer for each in backward.instructions for x in each.writes} - {x.buffer for x in checks}
@@ -92,10 +116,7 @@ def _parted(
         return "its backward pass changes what the forward pass has left"
     if sum(x.bytes for x in kept) > MOST_KEPT:
         return TOO_LARGE
-    decisive = {x.buffer for x in forward.outputs}
-    for each in reversed(forward.instructions):
-        if any(x.buffer in decisive for x in each.writes):
-            decisive.update(x.buffer for x in each.reads)
+    decisive = _sources(forward.instructions, forward.outputs)
     rewound = [x for x in made if x in decisive and x.role is Role.STATE]
     results = {x.buffer for x in forward.outputs}  # The user may write to these, so the backward pass has copies.
     copies = {
@@ -116,32 +137,39 @@ def _parted(
         [x.renamed(names) for x in backward.instructions],
         backward.outputs,
     )
-    return first, second, rewound, decisive - set(rewound)
+    return first, second, rewound
 
 
 @dataclasses.dataclass
 class Differentiable:
-    forward: Recording
+    """The recordings of a call and of its backward pass."""
+
+    forward: Recording  # It gives the distinct results, what the backward pass needs, and the old values of `rewound`.
     backward: Recording
-    differentiable: list[bool]  # For each result.
+    template: list[Any]
+    differentiable: list[bool]  # For each distinct result.
     saved_inputs: list[bool]
     parameters: list[Tensor]
     saved_state: list[Tensor]
-    rewound: list[Tensor]  # Such as seeds. The forward pass gives their old values.
-    decisive: list[Tensor]
-    is_spent: bool = False  # Whether a backward pass has been of a kind that the recorded one cannot serve.
+    rewound: list[Tensor]  # Such as seeds.
+    sources: list[list[Owner]]  # For each distinct result, the other state and the arguments that it depends on.
+    is_outgrown: bool = False  # Whether a backward pass has been of a kind that the recorded one cannot serve.
 
     @property
     def holds(self) -> bool:
-        return self.forward.holds and not self.is_spent
+        return self.forward.holds and not self.is_outgrown
 
     @property
     def executable(self) -> Executable:
         return self.forward.executable
 
+    def accepts(self, arguments: Sequence[Tensor]) -> bool:
+        return self.forward.accepts(arguments)
+
     def __call__(self, inputs: Sequence[Tensor], again: Again) -> list[Any]:
-        """`again` runs the call eagerly."""
-        return list(_Node.apply(self, again, *inputs, *self.parameters))
+        """`again` runs the call eagerly. Under `no_grad`, the call itself has turned gradients on."""
+        with torch.enable_grad():
+            return fill(self.template, _Node.apply(self, again, *inputs, *self.parameters))
 
 
 class _Node(torch.autograd.Function):
@@ -149,36 +177,39 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, call: Differentiable, again: Again, *given: Tensor) -> tuple:
         inputs, count = given[: len(call.saved_inputs)], len(call.differentiable)
         ctx.generator = torch.get_rng_state() if call.forward.draws else None
-        found = call.forward([*map(wrappers.plain, inputs)])
-        ctx.call, ctx.again, ctx.inputs, results = call, again, inputs, found[:count]
-        ctx.versions = [x._version for x in (*inputs, *call.decisive)]
+        found = call.forward(inputs)
+        results, kept, ctx.old = found[:count], *_cut(found[count:], len(call.rewound))
+        ctx.call, ctx.again, ctx.inputs = call, again, inputs
+        ctx.versions = [_versions(each, inputs) for each in call.sources]
         saved = [x for x, is_saved in zip(inputs, call.saved_inputs, strict=True) if is_saved]
-        ctx.save_for_backward(*call.saved_state, *saved, *found[count:])
+        ctx.save_for_backward(*call.saved_state, *saved, *kept)
         ctx.set_materialize_grads(False)
-        others = (x for x, is_so in zip(results, call.differentiable, strict=True) if not is_so)
-        ctx.mark_non_differentiable(*(x for x in others if isinstance(x, Tensor)))
+        ctx.mark_non_differentiable(*(x for x, is_so in zip(results, call.differentiable, strict=True) if not is_so))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple:
         call: Differentiable = ctx.call
-        saved, count = ctx.saved_tensors[len(call.saved_state) :], sum(call.saved_inputs)
         grads = [x for x, is_so in zip(given, call.differentiable, strict=True) if is_so]
-        inputs, (kept, old) = saved[:count], _cut(saved[count:], len(call.rewound))
         if all(x is None for x in grads):
             return (None,) * len(ctx.needs_input_grad)
         if needs_formula(*grads) or tracer.is_busy() or any(x is None or x.layout is not torch.strided for x in grads):
-            call.is_spent = True
-            found = iter(_by_running_again(ctx, given, old))
+            call.is_outgrown = True
+            found = iter(_by_running_again(ctx, given))
         else:
+            saved, count = ctx.saved_tensors[len(call.saved_state) :], sum(call.saved_inputs)
             upstream = [_packed(x) for x in grads if x is not None]
-            found = iter(call.backward([*map(wrappers.plain, inputs), *upstream, *map(wrappers.plain, kept)]))
+            found = iter(call.backward([*saved[:count], *upstream, *saved[count:]]))
         wanted = [*ctx.needs_input_grad[2 : 2 + len(ctx.inputs)], *[True] * len(call.parameters)]
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
 def _cut(items: Sequence[Tensor], last: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     return items[: len(items) - last], items[len(items) - last :]
+
+
+def _versions(owners: Sequence[Owner], inputs: Sequence[Tensor]) -> list[int]:
+    return [x._version for x in resolve(owners, inputs)]
 
 
 def _packed(x: Tensor) -> Tensor:
@@ -198,11 +229,13 @@ class _Gate(torch.autograd.Function):
         return None if ctx.shut else grad, None
 
 
-def _by_running_again(ctx: Any, grads: Sequence[Tensor | None], old: Sequence[Tensor]) -> Sequence[Tensor | None]:
+def _by_running_again(ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """For a second derivative, a batch of gradients, or only some results' gradients."""
     call: Differentiable = ctx.call
-    if ctx.versions != [x._version for x in (*ctx.inputs, *call.decisive)]:
-        raise changed_since()
+    for sources, versions, grad in zip(call.sources, ctx.versions, grads, strict=True):
+        if grad is not None and _versions(sources, ctx.inputs) != versions:
+            raise changed_since()
+    old = ctx.old
     with native.aside():
         flat = [buffers.restride(x, (len(was),), (1,)) for x, was in zip(call.rewound, old, strict=True)]
     present, shut = [x.detach().clone() for x in call.forward.written], [True]
@@ -212,7 +245,8 @@ def _by_running_again(ctx: Any, grads: Sequence[Tensor | None], old: Sequence[Te
             if ctx.generator is not None:
                 torch.set_rng_state(ctx.generator)
             inputs = [_Gate.apply(x, shut) if x.requires_grad else x for x in ctx.inputs]
-            pairs = [(x, grad) for x, grad in zip(ctx.again(inputs), grads, strict=True) if grad is not None]
+            results = distinct(x for x in ctx.again(inputs) if isinstance(x, Tensor))
+            pairs = [(x, grad) for x, grad in zip(results, grads, strict=True) if grad is not None]
         leaves = [*(x for x in inputs if x.requires_grad), *call.parameters]
         roots, upstream = zip(*pairs, strict=True)
         return torch.autograd.grad(roots, leaves, upstream, True, torch.is_grad_enabled(), allow_unused=True)

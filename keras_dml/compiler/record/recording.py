@@ -1,86 +1,134 @@
-"""Records one call of a step, with all that it does besides running kernels."""
+"""Records one call of a step, with all that it does besides running kernels.
+
+The step is given its real arguments, so the recorded call is an eager call in all that can be seen of it.
+"""
 
 import dataclasses
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import TensorWeakRef
 
 from keras_dml.compiler.executors import Executable, Executor
 from keras_dml.compiler.graph import Graph, Operand
-from keras_dml.compiler.record import tracer
-from keras_dml.compiler.record.tape import Tape
+from keras_dml.compiler.record import border, tracer
+from keras_dml.compiler.record.gradients import GradientEffects, Owner, get_grad, hearing_grad, resolve, set_grad
+from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT, Tape, version
 from keras_dml.compiler.verifier import InvalidGraph
 from keras_dml.runtime import native
-from keras_dml.tensors import checks, draws, dtypes, rebinding, wrappers
+from keras_dml.runtime.adapters import LOCK
+from keras_dml.runtime.direct3d import private_layout
+from keras_dml.tensors import checks, draws, dtypes, rebinding
+from keras_dml.tensors.wrappers import Window
 
 Step = Callable[[Sequence[Tensor]], list[Any]]
 KEEPS_A_TENSOR = "it keeps a tensor from one step to the next outside of a Keras variable"
 
 
+class Output(NamedTuple):
+    """Stands for a tensor among a step's results. A tensor that is returned twice has one place."""
+
+    place: int
+
+
+def fill(template: Sequence[Any], outputs: Sequence[Tensor]) -> list[Any]:
+    return [outputs[x.place] if type(x) is Output else x for x in template]
+
+
 @dataclasses.dataclass
 class Recording:
-    """Does what the step did, for new inputs, as long as it `holds`."""
+    """Does what the step did, as long as it `holds`, for the arguments that it `accepts`."""
 
     executable: Executable
-    results: list[Any]  # The step's, with `Tensor` in the place of each tensor.
-    cleared: list[Tensor]  # The parameters whose `grad` the step replaces.
-    graded: list[Tensor]  # Those of them that get one, which the executable returns after the results.
-    checked: list[tuple[torch.device, str]]
+    template: list[Any]  # The step's results.
+    gradients: GradientEffects
     state: rebinding.Watch
-    written: list[Tensor]
+    written: list[Tensor]  # The state whose memory it changes.
+    modified: list[Owner]  # What autograd sees it change. That leaves out a write through `data`.
     draws: list[draws.Draw]
+    statuses: list[torch.device]  # Where it is given the status of the checks,
+    checked: list[torch.device]  # where it has checks of its own,
+    ungated: list[torch.device]  # and where it writes whatever the status is.
 
     @property
     def holds(self) -> bool:
         return self.state.holds
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
-        for parameter in self.cleared:
-            parameter.grad = None  # First, or the executor would have to save them.
-        for tensor in self.written:  # Autograd, and autocast's cache, tell a change by this.
+    def accepts(self, arguments: Sequence[Tensor]) -> bool:
+        """A window is read before the step begins, so it must not be a view of what the step changes."""
+        windows = [x.root for x in arguments if isinstance(x, Window)] if self.written else ()
+        return self.gradients.hold(arguments) and not (windows and _share_memory(windows, self.written))
+
+    def __call__(self, arguments: Sequence[Tensor]) -> list[Any]:
+        for device in self.ungated:
+            checks.settle(device)
+        for device in self.statuses:
+            checks.settle_others(device)
+        given = [x.stretch() if isinstance(x, Window) else x for x in arguments]
+        self.gradients.begin(arguments)
+        for tensor in resolve(self.modified, arguments):  # Autograd, and autocast's cache, tell a change by this.
             torch._C._increment_version(tensor)
-        drawn = [draw() for draw in self.draws]
-        outputs = iter(self.executable([*inputs, *drawn, *(checks.verdicts(*each) for each in self.checked)]))
-        results = [next(outputs) if result is Tensor else result for result in self.results]
-        for parameter, grad in zip(self.graded, outputs, strict=True):
-            parameter.grad = grad
-        for device, _ in self.checked:
+        for device in self.checked:
+            checks.begin(device)
+        outputs = self.executable([*given, *(draw() for draw in self.draws), *map(checks.status, self.statuses)])
+        self.gradients.end(arguments, outputs)
+        for device in self.checked:
             checks.settle_if_due(device)
-        return results
+        return fill(self.template, outputs)
+
+
+def _share_memory(some: Iterable[Tensor], others: Iterable[Tensor]) -> bool:
+    try:
+        with LOCK:
+            return not set(map(private_layout.region, some)).isdisjoint(map(private_layout.region, others))
+    except private_layout.Refused:  # It cannot be told.
+        return True
 
 
 @dataclasses.dataclass
 class Attempt:
     """A step that has run while it was being recorded."""
 
+    inputs: Sequence[Tensor]
     results: list[Any]
+    template: list[Any]
+    returned: list[Tensor]  # The tensors among the results, once each. They are the graph's first outputs.
+    is_aliased: bool  # Whether one of those shares memory with another, with an argument or with state.
     tape: Tape
     graph: Graph
-    cleared: list[Tensor]
-    graded: list[Tensor]
-    inputs: Sequence[Tensor]  # As the step was given them.
-    has_backward: bool  # Whether it has changed a parameter, or its gradient.
+    gradients: GradientEffects
+    modified: list[Owner]
+
+    def returning(self, count: int, **changes: Any) -> "Attempt":
+        """The same, with the first outputs of its graph as its results."""
+        return dataclasses.replace(self, template=[*map(Output, range(count))], **changes)
 
     def finish(self, lower: Executor) -> Recording | str:
         """The recording, or why there can be none."""
-        if any(x is None for x in self.tape.state()):  # The next step would use another.
-            self.tape.refuse(KEEPS_A_TENSOR)
-        if self.tape.refusal:
-            return self.tape.refusal
+        tape = self.tape
+        if any(x is None for x in tape.state()):  # The next step would use another.
+            tape.refuse(KEEPS_A_TENSOR)
+        if tape.refusal:
+            return tape.refusal
         try:
             executable = lower(self.graph)
         except InvalidGraph as error:
             return f"its recording is invalid, which is a fault of keras-dml's: {error}"
-        template = [Tensor if isinstance(result, Tensor) else result for result in self.results]
-        checked = [(operand.buffer.device, problem) for operand, problem in self.tape.checks.items()]
-        written = [x for x in self.tape.state(written=True) if not x.is_inference()]
-        state, drawn = rebinding.Watch(self.tape.state()), list(self.tape.draws.values())
-        return Recording(executable, template, self.cleared, self.graded, checked, state, written, drawn)
+        return Recording(
+            executable,
+            self.template,
+            self.gradients,
+            rebinding.Watch(tape.state()),
+            tape.state(written=True),
+            self.modified,
+            list(tape.draws.values()),
+            list(tape.statuses),
+            [device for device, status in tape.statuses.items() if tape.has_written(status.buffer)],
+            list(tape.ungated_devices),
+        )
 
 
 def _host_generators(user_code: bool) -> tuple:
@@ -89,47 +137,81 @@ def _host_generators(user_code: bool) -> tuple:
     return random.getstate(), user_code and (state[1].tobytes(), state[2:])
 
 
-class _Link(torch.autograd.Function):
-    """Gives an input's alias the input's gradient."""
+def record(
+    step: Step, inputs: Sequence[Tensor], known: Sequence[Tensor], user_code: bool = True, is_gated: bool = False
+) -> Attempt:
+    """Run a step on distinct tensors. `known` are others from before it, which it may change.
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, added: tuple[Tensor, Operand]) -> Tensor:
-        return added[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-def record(step: Step, inputs: Sequence[Tensor], parameters: Sequence[Tensor], user_code: bool = True) -> Attempt:
-    tape, generators = Tape(), _host_generators(user_code)
-    with torch.no_grad():
-        added = [tape.add_input(wrappers.plain(x)) for x in inputs]
-    aliases = [_Link.apply(x, each) if x.requires_grad else each[0] for x, each in zip(inputs, added, strict=True)]
-    before = [None if parameter.grad is None else TensorWeakRef(parameter.grad) for parameter in parameters]
-    with tracer.tracing(tape):
-        results, cleared = step(aliases), []
-        for parameter, old in zip(parameters, before, strict=True):
-            if old is not None and old() is parameter.grad is not None:
-                if tape.has_touched(parameter.grad):
-                    tape.refuse("it adds to the gradients of the step before")
-            elif old is not None or parameter.grad is not None:
-                cleared.append(parameter)
-        graded = [parameter for parameter in cleared if parameter.grad is not None]
-        tensors = [x for x in (*results, *(parameter.grad for parameter in graded)) if isinstance(x, Tensor)]
-        if not all(native.is_dml(x) and x.dtype in dtypes.HELD and x.numel() for x in tensors):
-            tape.refuse("it returns a tensor that is empty, or whose data is not on the adapter")
-        outputs = [] if tape.refusal else [tape.add_output(x) for x in tensors]
-    for x, (alias, operand) in zip(inputs, added, strict=True):
-        if isinstance(x, wrappers.Window) and tape.has_written(operand.buffer):  # The step was given a copy.
-            x.data.copy_(alias)
+    `is_gated` says that its replays are likely to follow a check, and so should not have to settle one.
+    """
+    tape = Tape(is_gated or any(checks.is_pending(x.device) for x in inputs))
+    generators = _host_generators(user_code)
+    given = [tape.add_input(x) for x in inputs]
+    versions = {id(x): version(x) for x in (*inputs, *known)}
+    required = [x.requires_grad for x in inputs]
+    with hearing_grad():
+        results = tracer.traced(tape, lambda: step(inputs))
     if _host_generators(user_code) != generators:
         tape.refuse("it draws random numbers on the host")
     if tape.draws:
         tape.require_generator(draws.state())
-    for parameter in graded:
-        parameter.grad = tracer.untraced(parameter.grad)
-    given = [*(operand for _, operand in added), *tape.draws, *tape.checks]
-    graph = Graph(given, tape.instructions, outputs, len(graded))
-    has_backward = bool(cleared) or any(x is not None and x.requires_grad for x in tape.state(written=True))
-    return Attempt([*map(tracer.untraced, results)], tape, graph, cleared, graded, aliases, has_backward)
+    if any(isinstance(x, Window) for x in inputs) and any(tape.has_written(x.buffer) for x in given):
+        tape.refuse(WRITES_AN_ARGUMENT)
+
+    results = [*map(tracer.released, results)]
+    returned = distinct(x for x in results if isinstance(x, Tensor))
+    cleared = tape.gradients.changed()
+    grads = [(x, tracer.released(grad)) for x in cleared if (grad := get_grad(x)) is not None]
+    for x, grad in grads:
+        set_grad(x, grad)
+    tensors = distinct([*returned, *(grad for _, grad in grads)])
+    places = {id(x): place for place, x in enumerate(tensors)}
+    aliased, outputs = tracer.traced(tape, lambda: add_outputs(tape, tensors))
+    if any(places[id(x)] in aliased or x.requires_grad or not border.is_plain(x) for _, x in grads):
+        tape.refuse("it leaves a gradient that shares its memory, or has a gradient or attributes of its own")
+
+    arguments: dict[int, Owner] = {id(x): place for place, x in enumerate(inputs)}
+    needed = tape.gradients.needed()
+    effects = GradientEffects(
+        needed=[arguments.get(id(x), x) for x, _ in needed],
+        missing=[is_missing for _, is_missing in needed],
+        marked=[place for place, x in enumerate(inputs) if x.requires_grad and not required[place]],
+        cleared=[arguments.get(id(x), x) for x in cleared],
+        graded=[(arguments.get(id(x), x), places[id(grad)]) for x, grad in grads],
+    )
+    if any(was and not x.requires_grad for x, was in zip(inputs, required, strict=True)):
+        tape.refuse("it detaches one of its arguments in place")
+    modified = _modified(tape, [*inputs, *known], versions)
+    if any(x.grad_fn is not None for x in modified):
+        tape.refuse("it writes a value with a gradient into a tensor that outlives it; detach() the value first")
+    return Attempt(
+        inputs,
+        results,
+        [Output(places[id(x)]) if isinstance(x, Tensor) else x for x in results],
+        returned,
+        any(place < len(returned) for place in aliased),
+        tape,
+        Graph([*given, *tape.draws, *tape.statuses.values()], tape.instructions, outputs, len(tensors) - len(returned)),
+        effects,
+        [arguments.get(id(x), x) for x in modified],
+    )
+
+
+def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return list({id(x): x for x in tensors}.values())
+
+
+def add_outputs(tape: Tape, tensors: Sequence[Tensor]) -> tuple[set[int], list[Operand]]:
+    """The places of those that are `aliased`, and the operands of all. Call it while the tape listens."""
+    if not all(native.is_dml(x) and x.dtype in dtypes.HELD and x.numel() for x in tensors):
+        tape.refuse("it returns a tensor that is empty, or whose data is not on the adapter")
+    if tape.refusal:
+        return set(), []
+    return border.aliased(tape, tensors), [tape.add_output(x) for x in tensors]
+
+
+def _modified(tape: Tape, known: Sequence[Tensor], versions: dict[int, int]) -> list[Tensor]:
+    """The tensors from before the step whose version it has raised."""
+    before = tape.versions | versions
+    lasting = distinct([*known, *(x for x in tape.state() if x is not None)])
+    return [x for x in lasting if version(x) != before[id(x)]]

@@ -1,34 +1,50 @@
 """Writes down what a step does on the device, while the step runs for real."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 from keras_dml import reporting
 from keras_dml.compiler.graph import ALLOCATE, COPY, Buffer, Instruction, Operand, Role
 from keras_dml.compiler.record import tracer
+from keras_dml.compiler.record.gradients import GradientLog
 from keras_dml.dispatch import fallback
+from keras_dml.ops import bounds
+from keras_dml.ops.elementwise import select
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import constants, draws, layout, memory, wrappers
+from keras_dml.tensors import buffers, checks, constants, draws, layout, memory, wrappers
+from keras_dml.tensors.wrappers import Window
+
+WRITES_AN_ARGUMENT = "it writes to one of its arguments"
 
 
 class Tape:
     """A `native.Listener`. It keeps no tensor of the step alive, so recording takes no more memory than running."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_gated: bool = False) -> None:
         self.instructions: list[Instruction] = []
         self.refusal: str | None = None
-        self.checks: dict[Operand, str] = {}  # Each problem's verdicts. They are inputs, as each thread has its own.
+        self.gradients = GradientLog(self.outlives, self.has_touched, self.refuse)
+        self.statuses: dict[torch.device, Operand] = {}  # Of the checks. They are inputs, as each thread has its own.
+        self.ungated_devices: set[torch.device] = set()  # Where a replay must not start while a check is pending.
+        self._is_gated = is_gated
+        self._gates: dict[torch.device, Tensor] = {}
+        self._gates_writes = True
         self.draws: dict[Operand, draws.Draw] = {}  # They are inputs too.
         self._generator = draws.state()  # Where those draws leave it.
         self._drawn: dict[tuple[bytes, str], Buffer] = {}
         self._buffers: dict[int, tuple[weakref.ref, Buffer]] = {}
         self._state: dict[Buffer, weakref.ref] = {}
+        self.versions: dict[int, int] = {}  # By its id, the version at which a tensor of the state was first used.
+        self._arguments: set[int] = set()
+        self._windows: dict[Buffer, tuple[Tensor, int]] = {}  # For an argument's root: its stretch, and where that is.
         self._written: set[Buffer] = set()
         self._varying: set[Buffer] = set()  # Whatever may hold other values in the next step.
 
@@ -58,11 +74,29 @@ class Tape:
         operand = self._new(tensor, Role.CONSTANT if constants.is_constant(tensor) else Role.STATE, _alias(tensor))
         if operand.buffer.role is Role.STATE:
             self._state[operand.buffer] = weakref.ref(tensor)
+            self.versions[id(tensor)] = version(tensor)
         return operand
 
-    def add_input(self, tensor: Tensor) -> tuple[Tensor, Operand]:
-        alias = _alias(tensor)  # The same tensor may be two inputs now, and not in the next step.
-        return alias, self._new(alias, Role.INPUT)
+    def add_input(self, tensor: Tensor) -> Operand:
+        """A window's input is its stretch, so that one recording serves every offset."""
+        self._arguments.add(id(tensor))
+        if not isinstance(tensor, Window):
+            return self._new(tensor, Role.INPUT)
+        stretch = tensor.stretch()
+        self._windows[self._new(tensor.root, Role.INPUT).buffer] = stretch, tensor.storage_offset()
+        return self._new(stretch, Role.INPUT)
+
+    def read_window(self, window: Window) -> Tensor:
+        """A view of an argument is recorded as a read of that one's stretch. The step gets the present values."""
+        stretch, start = self._windows.get(self.operand(window.root).buffer, (None, 0))
+        offset = window.storage_offset() - start
+        if stretch is None or not 0 <= offset <= len(stretch) - layout.span(window.shape, window.stride()):
+            return window.copy_out()
+        recorded = memory.read(stretch, window.shape, window.stride(), offset)
+        with native.unrecorded():
+            values = window.copy_out()
+        self.on_view(values, recorded)
+        return values
 
     def add_output(self, tensor: Tensor) -> Operand:
         """Call it while listening: a result that is not the step's own is copied."""
@@ -85,9 +119,35 @@ class Tape:
         """Of those that are state."""
         return [self._state[x]() for x in buffers if x in self._state]
 
-    def checking(self, verdicts: Tensor, problem: str) -> None:
-        if not self.has_touched(verdicts):
-            self.checks[self._new(verdicts, Role.INPUT)] = problem
+    def checking(self, status: Tensor) -> None:
+        self._add_status(status)
+        self._is_gated = True
+        self._gates.pop(status.device, None)
+
+    def _add_status(self, status: Tensor) -> None:
+        if status.device not in self.statuses:
+            self.statuses[status.device] = self._new(status, Role.INPUT)
+
+    def gate(self, device: torch.device) -> Tensor | None:
+        """A bool scalar that is true while no check has failed. What a replay leaves behind must depend on it.
+
+        A step that is not known to follow any check has none, and its replays settle the checks first.
+        """
+        if not self._is_gated:
+            self.ungated_devices.add(device)
+            return None
+        if device not in self._gates:
+            self._add_status(checks.status(device))
+            self._gates[device] = bounds.all_passed(device)
+        return self._gates[device]
+
+    @contextlib.contextmanager
+    def ungated(self) -> Iterator[None]:
+        before, self._gates_writes = self._gates_writes, False
+        try:
+            yield
+        finally:
+            self._gates_writes = before
 
     def on_view(self, view: Tensor, base: Tensor) -> None:
         if view is not base:
@@ -95,6 +155,9 @@ class Tape:
 
     def run(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
         args, kwargs = fallback.each(tracer.untraced, (args, kwargs))
+        target: Any = args[1] if op is COPY else kwargs.get("out") if op.namespace == "aten" else None
+        if self._gates_writes and self._is_state(target) and (gate := self.gate(target.device)) is not None:
+            return self._run_gated(op, args, kwargs, target, gate)
         returned = tracer.unheard(op, args, kwargs)
         if op is aten._reshape_alias.default:
             self.on_view(returned, args[0])
@@ -107,7 +170,20 @@ class Tape:
             self._append(Instruction(op, named[0], named[1], results))
         return returned
 
+    def _is_state(self, x: Tensor | None) -> bool:
+        return x is not None and self.operand(x).buffer.role is Role.STATE
+
+    def _run_gated(self, op: OpOverload, args: tuple, kwargs: dict, target: Tensor, gate: Tensor) -> Tensor:
+        with self.ungated():
+            new = buffers.allocate(target.shape, target.stride(), target.dtype, target.device)
+            self.run(op, (args[0], new), kwargs) if op is COPY else self.run(op, args, {**kwargs, "out": new})
+            return memory.copy(target, select(gate, new, target))
+
     def _append(self, instruction: Instruction) -> None:
+        if any(x.buffer in self._windows for x in instruction.writes):
+            self.refuse(WRITES_AN_ARGUMENT)
+        if any(x.buffer in self._windows for x in instruction.reads):
+            self.refuse("it reaches outside of an argument that is a view")
         for buffer, _, _ in instruction.reads:
             if buffer.role is Role.TEMPORARY and buffer not in self._written:  # As `torch.empty` leaves it.
                 options = {"dtype": buffer.dtype, "device": buffer.device}
@@ -138,18 +214,26 @@ class Tape:
 
     def rebinding(self, tensor: Tensor, other: Tensor) -> None:
         """Many of torch's operators make an empty result and resize it. A replay could not do that to state."""
-        if not self.has_touched(tensor) or self._is_from_before(tensor):
+        if self.outlives(tensor):
             self._refuse_here("it resizes, reshapes or rebinds a tensor that outlives it")
         self._bind(tensor, self.operand(other).buffer)
 
-    def _is_from_before(self, tensor: Tensor) -> bool:
-        reference = self._state.get(self.operand(tensor).buffer)
-        return reference is not None and reference() is tensor
+    def outlives(self, tensor: Tensor) -> bool:
+        """Whether a tensor is from before the step."""
+        if id(tensor) in self._arguments or not self.has_touched(tensor):
+            return True
+        root = vars(tensor).get("root", tensor)
+        reference = self._state.get(self.operand(root).buffer)
+        return reference is not None and reference() is root
 
     def reading(self, tensor: Tensor) -> None:
         if self.operand(tracer.untraced(tensor)).buffer in self._varying:
             layer = fallback.current_layer()
             self._refuse_here(f"{f'layer {layer}' if layer else 'it'} reads a value back to the host")
+
+
+def version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 def _alias(tensor: Tensor) -> Tensor:

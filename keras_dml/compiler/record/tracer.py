@@ -5,7 +5,7 @@ DirectML tensors have no storage to identify them by, so a view's base can only 
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers
 from keras_dml.tensors.wrappers import Window, Wrapper
 
+Result = TypeVar("Result")
 # Every other view is built on one of these, or on `buffers.restride`.
 _ALIASES = {
     *(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default),
@@ -97,16 +98,43 @@ class _Following(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
 
-_HOOKS = torch.autograd.graph.saved_tensors_hooks(_traceable, lambda x: x)
+def _pack(x: Tensor) -> tuple[Tensor, Tensor, int]:
+    """torch does not look for changes to a saved tensor that has hooks, so its version is kept here."""
+    with torch._C._DisableTorchDispatch():
+        witness = x.detach()
+    return _traceable(x), witness, x._version
+
+
+def _unpack(packed: tuple[Tensor, Tensor, int]) -> Tensor:
+    x, witness, version = packed
+    if witness._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a tensor of shape {list(x.shape)} is at version {witness._version}; expected version {version} instead."
+        )
+    if listener := native.thread.listener:
+        listener.gradients.unpacking()
+    return x
+
+
+_HOOKS = torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 _hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def tracing(listener: native.Listener) -> Iterator[None]:
-    native.thread.listener = listener
+def traced(listener: native.Listener, work: Callable[[], Result]) -> Result:
+    """Run `work` while a listener listens. A Ctrl-C may come between any two steps, and leaves none of this on."""
+    modes = torch._C._len_torch_dispatch_stack()
+    had_hooks = has_saving_hooks()
     try:
+        native.thread.listener = listener
         with _Following(), _HOOKS:
-            yield
+            return work()
+    except KeyboardInterrupt:
+        while torch._C._len_torch_dispatch_stack() > modes:
+            torch._C._pop_torch_dispatch_stack(None)
+        while not had_hooks and has_saving_hooks():
+            _HOOKS.__exit__()
+        raise
     finally:
         native.thread.listener = None
 
@@ -128,6 +156,11 @@ def without_hooks(reason: str) -> Iterator[None]:
 def untraced(x: Any) -> Any:
     """The plain tensor, for one that was detached while listening."""
     return x.root if isinstance(x, _Traceable) else x
+
+
+def released(x: Any) -> Any:
+    """The same for a tensor that leaves the step, unless the step has given it more than its values."""
+    return x if isinstance(x, _Traceable) and (x.requires_grad or len(vars(x)) > 1) else untraced(x)
 
 
 def unheard(op: OpOverload, args: tuple, kwargs: dict) -> Any:

@@ -1,9 +1,10 @@
 """The expressions that kernels are made of. Equal ones are one object, so common parts are computed once."""
 
 import itertools
-import weakref
 from collections.abc import Container, Hashable, Iterable
 from typing import Any
+
+from keras_dml import weak
 
 
 class Node:
@@ -17,12 +18,14 @@ class Node:
 
 
 _serials = itertools.count()
-_made: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
+_made: weak.ValueDictionary[tuple, Node] = weak.ValueDictionary()
 
 
 def make(op: str, args: tuple[Node, ...] = (), detail: Hashable = None, is_float: bool = False, high: int = -1) -> Node:
     key = op, args, detail, is_float
-    return _made.get(key) or _made.setdefault(key, Node(op, args, detail, is_float, high))
+    if (node := _made.get(key)) is None:
+        node = _made[key] = Node(op, args, detail, is_float, high)
+    return node
 
 
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

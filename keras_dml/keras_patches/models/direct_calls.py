@@ -13,7 +13,7 @@ from torch import Tensor
 
 from keras_dml.keras_patches.fast_paths import overrides
 from keras_dml.keras_patches.models import placement
-from keras_dml.keras_patches.training import guards, jit_compile, replayed
+from keras_dml.keras_patches.training import guards, jit_compile, replayed, signatures
 from keras_dml.keras_patches.training.calls import Call
 from keras_dml.patching import Function, patch
 
@@ -27,24 +27,21 @@ def _recorded(owner: Any, name: str, function: Function, mode: Callable[[], Any]
 
 
 def _as_keras_takes(model: keras.Model, x: Any) -> Any:
-    """NotImplemented is for what would reach the user's code in another form if it were put on the adapter first."""
-    if type(x) in (list, tuple, dict):
-        items = [_as_keras_takes(model, each) for each in (x.values() if type(x) is dict else x)]
-        if any(each is NotImplemented for each in items):
-            return NotImplemented
-        return dict(zip(x, items, strict=True)) if type(x) is dict else type(x)(items)
+    """It raises for what would reach the user's code in another form if it were put on the adapter first."""
     if x is None or (isinstance(x, Tensor) and not x.is_cpu):
         return x
     graph = getattr(model, "_functional", model) if type(model).call is keras.Sequential.call else model
     is_graph = isinstance(graph, Functional) and not overrides(graph, Functional, "call")
-    if isinstance(x, Tensor):
-        return x if is_graph and x.dtype is not torch.float64 else NotImplemented
+    if isinstance(x, Tensor) and is_graph and x.dtype is not torch.float64:
+        return x
     if not isinstance(x, np.ndarray) or not (is_graph or model._convert_input_args):
-        return NotImplemented
+        raise signatures.Unrecordable
     if x.dtype != np.float64:
         return x
     dtypes = {model.autocast and model.input_dtype} if model._convert_input_args else {y.dtype for y in graph.inputs}
-    return x.astype(np.float32) if dtypes == {"float32"} else NotImplemented  # Not every adapter has float64.
+    if dtypes != {"float32"}:  # Not every adapter has float64.
+        raise signatures.Unrecordable
+    return x.astype(np.float32)
 
 
 def _call(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,9 +58,13 @@ def _model_call(original: Function, model: keras.Model, /, *args: Any, **kwargs:
     is_plain = all(x is None or type(x) is bool or (isinstance(x, Tensor) and not x.is_cpu) for x in kwargs.values())
     if not is_plain or not replayed.is_free() or not vars(model).get("built") or placement.is_away(model):
         return _call(model, *args, **kwargs)
-    if (given := _as_keras_takes(model, args)) is NotImplemented:
-        return _call(model, *args, **kwargs)
     bound = functools.partial
+    try:
+        given = signatures.mapped(bound(_as_keras_takes, model), args)
+    except signatures.Unrecordable:
+        given = None
+    if given is None:
+        return _call(model, *args, **kwargs)
     return _recorded(model, f"{model.name}.call", bound(_call, model), bound(_mode, model))((given, kwargs))
 
 

@@ -6,7 +6,6 @@ the `keras.device` scope, or else the model's home, which `to_device` and `model
 
 import functools
 import types
-import weakref
 from typing import Any
 
 import keras
@@ -14,7 +13,7 @@ import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.torch.layer import TorchLayer
 
-from keras_dml import patching
+from keras_dml import patching, weak
 from keras_dml.keras_patches import scopes, versions
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models import announcing, default_device, moving
@@ -29,8 +28,8 @@ class _Home(str):
 
 
 # Beside the layers and not in them, so that copies and saved files have no home.
-_homes: weakref.WeakKeyDictionary[Any, _Home] = weakref.WeakKeyDictionary()
-_checked: weakref.WeakKeyDictionary[Any, tuple] = weakref.WeakKeyDictionary()
+_homes: weak.KeyDictionary[Any, _Home] = weak.KeyDictionary()
+_checked: weak.KeyDictionary[Any, tuple] = weak.KeyDictionary()
 
 
 def _to(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:

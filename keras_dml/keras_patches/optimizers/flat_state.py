@@ -4,7 +4,6 @@ Each slot is still its own Keras variable, whose value is a view of the buffer. 
 """
 
 import itertools
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import keras
 import torch
 from torch import Tensor
 
+from keras_dml import weak
 from keras_dml.runtime import native
 from keras_dml.tensors import layout, memory, rebinding, swapping, wrappers
 
@@ -57,7 +57,7 @@ class Group:
             yield flat.as_strided(shape, layout.packed(shape), start)
 
 
-_groups: weakref.WeakKeyDictionary[Any, dict[tuple, list[Group]]] = weakref.WeakKeyDictionary()
+_groups: weak.KeyDictionary[Any, dict[tuple, list[Group]]] = weak.KeyDictionary()
 
 
 def groups(optimizer: keras.Optimizer, variables: Sequence[keras.Variable], names: Sequence[str]) -> list[Group]:

@@ -97,11 +97,31 @@ def _only_if(condition: Tensor | None, value: Tensor, otherwise: Tensor | float)
     return value if condition is None else torch.where(condition, value, otherwise)
 
 
+def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a & b
+
+
 @torch.no_grad()
 def step(
     optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Sequence[keras.Variable], scale: Tensor | None
 ) -> Any:
-    """Update the variables. Given a loss scale, returns whether the gradients were finite."""
+    """Update the variables. Given a loss scale, returns whether the gradients were finite.
+
+    In a recording, the gate of the checks is one more condition. That costs less than gating each variable's write.
+    """
+    listener = native.thread.listener
+    gate = listener.gate(grads[0].device) if listener and grads else None
+    with native.ungated():
+        return _step(optimizer, grads, variables, scale, gate)
+
+
+def _step(
+    optimizer: keras.Optimizer,
+    grads: Sequence[Tensor],
+    variables: Sequence[keras.Variable],
+    scale: Tensor | None,
+    gate: Tensor | None,
+) -> Tensor | None:
     rate, every = core.cast(optimizer.learning_rate, "float32"), optimizer.gradient_accumulation_steps
     names, change = RULES[type(optimizer)](optimizer, rate)
     groups = flat_state.groups(
@@ -109,16 +129,17 @@ def step(
     )
     values = [variable._value for variable in variables]
     flats: Any = (group.join(grads) for group in groups)  # One at a time, unless an option needs them all.
-    finite = applies = None
+    finite = None
     if scale is not None:
-        finite = applies = all_finite(group.join(grads) / scale for group in groups)
+        finite = all_finite(group.join(grads) / scale for group in groups)
         flats = (flat / scale for flat in flats)
+    counts = applies = _both(gate, finite)  # Whether the batch counts, and whether the weights change.
     if every:
         due = (optimizer._iterations.value + 1) % every == 0
         flats = [
-            _accumulate(_Slots(group, finite), flat, due) / every for group, flat in zip(groups, flats, strict=True)
+            _accumulate(_Slots(group, counts), flat, due) / every for group, flat in zip(groups, flats, strict=True)
         ]
-        applies = due if finite is None else due & finite
+        applies = _both(due, counts)
     decay = None if optimizer.weight_decay is None else _only_if(applies, 1 - rate * optimizer.weight_decay, 1.0)
     for group, grad in zip(groups, _clipped(optimizer, groups, flats), strict=True):
         changes = group.split(_only_if(applies, change(grad, _Slots(group, applies)), 0.0))
@@ -127,7 +148,7 @@ def step(
                 values[member].mul_(decay)
             values[member].add_(delta)
     if optimizer.use_ema:
-        _average(optimizer, groups, values, finite)
+        _average(optimizer, groups, values, counts)
     return finite
 
 
@@ -156,15 +177,15 @@ def _each_clipped(group: flat_state.Group, flat: Tensor, limit: float) -> Tensor
 
 
 def _average(
-    optimizer: keras.Optimizer, groups: list[flat_state.Group], values: list[Tensor], finite: Tensor | None
+    optimizer: keras.Optimizer, groups: list[flat_state.Group], values: list[Tensor], counts: Tensor | None
 ) -> None:
     done = core.convert_to_tensor(optimizer.iterations)
     momentum = (done != 0) * constants.scalar(optimizer.ema_momentum, torch.float32, done.device)
     due = (done + 1) % optimizer.ema_overwrite_frequency == 0 if optimizer.ema_overwrite_frequency else None
     for group in groups:
-        slots, current = _Slots(group, finite), group.join(values)
+        slots, current = _Slots(group, counts), group.join(values)
         average = slots.store(_AVERAGE, slots[_AVERAGE] * momentum + current * (1 - momentum))
         if due is not None:
-            chosen = torch.where(due if finite is None else due & finite, average, current)
+            chosen = _only_if(_both(due, counts), average, current)
             for member, value in zip(group.members, group.split(chosen), strict=True):
                 values[member].copy_(value)

@@ -9,15 +9,18 @@ from keras.src.backend.common.masking import get_keras_mask
 from torch import Tensor
 
 from keras_dml import compiler
-from keras_dml.compiler.record import backward, tracer
+from keras_dml.compiler.record import backward, border, spent, tracer
 from keras_dml.compiler.record.recording import Attempt
+from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT
 from keras_dml.keras_patches.training import signatures
 from keras_dml.keras_patches.training.guards import Snapshot
 from keras_dml.keras_patches.training.recordings import Entry, Outside
 from keras_dml.keras_patches.training.replayed import DEBUGGED, Replayed
+from keras_dml.keras_patches.training.signatures import Arguments
 from keras_dml.keras_patches.training.user_code import trace
 from keras_dml.keras_patches.training.user_code.reach import Models, Reach
 from keras_dml.runtime.adapters import DEVICE_TYPE
+from keras_dml.tensors import layout
 
 _FAMILIAR = 4  # A recording costs about ten calls, so it waits for some sign that there will be many.
 _MAX_COUNTED, _RECENT = 1024, 8
@@ -31,66 +34,79 @@ class Call(Replayed):
         self._counts: collections.Counter[Any] = collections.Counter()
         self._calls = 2  # A model that is called a few times is not spared its pool.
 
-    def _flatten(self, data: Any, tensors: list[Tensor]) -> Any:
+    def _arguments(self, data: Any) -> Arguments:
         if torch.is_grad_enabled() and tracer.has_saving_hooks():  # A checkpoint counts on the same tensors twice.
             raise signatures.Unrecordable
-        description = signatures.flatten(data, tensors, is_call=True)
-        if sum(x.nbytes for x in tensors) > backward.MOST_KEPT:  # A list works on copies.
+        arguments = Arguments(data, is_call=True)
+        if sum(map(_bytes_copied, arguments.tensors)) > backward.MOST_KEPT:
             raise signatures.Unrecordable
-        return description
+        return arguments
 
-    def _is_familiar(self, signature: Any) -> bool:
-        if (count := self._counts[signature]) >= _FAMILIAR:
+    def _is_familiar(self, arguments: Arguments) -> bool:
+        if (count := self._counts[arguments.signature]) >= _FAMILIAR:
             return True
         if len(self._counts) >= _MAX_COUNTED:
             self._counts.clear()
-        self._counts[signature] = count + 1
-        return False
-
-    def _is_a_step(self, attempt: Attempt) -> bool:
-        """Whether its results lose their gradients."""
+        self._counts[arguments.signature] = count + 1
         return False
 
     def _finish(self, attempt: Attempt, outside: Outside | None) -> Any:
-        tensors, refuse = [x for x in attempt.results if isinstance(x, Tensor)], attempt.tape.refuse
-        if any(attempt.tape.has_written(x.buffer) for x in attempt.graph.inputs[: len(attempt.inputs)]):
-            refuse("it writes to one of its arguments")
-        if any(get_keras_mask(x) is not None for x in tensors):
-            refuse("its result has a mask")
-        if self._is_a_step(attempt) or not any(x.requires_grad for x in tensors):
+        """A step's results go to Keras, which takes their values. These go to the user, who can see all of them."""
+        tape, returned = attempt.tape, attempt.returned
+        if any(tape.has_written(x.buffer) for x in attempt.graph.inputs[: len(attempt.inputs)]):
+            tape.refuse(WRITES_AN_ARGUMENT)
+        if any(get_keras_mask(x) is not None for x in returned):
+            tape.refuse("its result has a mask")
+        if not all(map(border.is_plain, returned)):
+            tape.refuse("its result has a class, attributes or hooks of its own")
+        if attempt.is_aliased:
+            tape.refuse("its result shares memory with another, with an argument or with a weight; clone() it")
+        differentiable = [x for x in returned if x.requires_grad]
+        if not differentiable:
             return attempt.finish(compiler.lower)
-        if attempt.has_backward or torch.is_autocast_enabled(DEVICE_TYPE):
-            refuse("its result has a gradient, and it runs under autocast or has a backward pass of its own")
+        if all(map(tape.gradients.is_spent, differentiable)):
+            return spent.finish(attempt, compiler.lower)
+        effects = attempt.gradients
+        if effects.cleared or effects.marked or any(x.requires_grad for x in tape.state(written=True) if x is not None):
+            tape.refuse("its result can still be differentiated, and it changes weights or gradients; detach() it")
+        if torch.is_autocast_enabled(DEVICE_TYPE):
+            tape.refuse("its result has a gradient, and it runs under autocast")
         if outside and "register_hook" in outside.snapshot.trace.called:
-            refuse("it puts hooks on its tensors")
+            tape.refuse("it puts hooks on its tensors")
         if not trace.Trace.is_possible():
-            refuse(DEBUGGED)
+            tape.refuse(DEBUGGED)
         return backward.finish(attempt, compiler.lower, trace.forbidden())
 
-    def _run(self, entry: Entry, signature: Any, tensors: list[Tensor]) -> list[Any]:
+    def _run(self, entry: Entry, arguments: Arguments) -> list[Any]:
         if not isinstance(entry.recording, backward.Differentiable):
-            return super()._run(entry, signature, tensors)
-        version = self.guard.last_version
+            return super()._run(entry, arguments)
+        version, had_grad = self.guard.last_version, torch.is_grad_enabled()
 
         def again(inputs: Sequence[Tensor]) -> list[Any]:
-            is_same = self.guard.look()[1] is version and (entry.outside is None or entry.outside.holds())
-            if not is_same or signatures.settings() != signature[1]:
-                raise backward.changed_since()
-            version.refusals, losses = 2, [list(x._losses) for x in entry.layers]
-            self._explain("its backward pass is differentiated, is batched, or leaves out some of its results")
-            try:
-                return self._leaves(signature, inputs, entry.layers)[0]
-            finally:
-                for layer, own in zip(entry.layers, losses, strict=True):
-                    layer._losses[:] = own
+            with torch.set_grad_enabled(had_grad):
+                is_same = self.guard.look()[1] is version and (entry.outside is None or entry.outside.holds())
+                if not is_same or signatures.settings() != arguments.settings:
+                    raise backward.changed_since()
+                version.refusals, losses = 2, [list(x._losses) for x in entry.layers]
+                self._explain("its backward pass is differentiated, is batched, or leaves out some of its results")
+                try:
+                    return self._leaves(arguments.rebuilt(iter(inputs)), entry.layers)[0]
+                finally:
+                    for layer, own in zip(entry.layers, losses, strict=True):
+                        layer._losses[:] = own
 
-        return entry.recording(tensors, again)
+        return entry.recording(arguments.tensors, again)
+
+
+def _bytes_copied(x: Tensor) -> int:
+    """A list works on copies of its inputs, gaps included."""
+    return x.nbytes if x.is_contiguous() else layout.span(x.shape, x.stride()) * x.element_size()
 
 
 class Jitted(Call):
     """Its code is followed only to find the models that it uses."""
 
-    _UNRECORDABLE = "its arguments are over 256 MiB, or hold more than tensors, numbers, strings and models"
+    _UNRECORDABLE = "its arguments are over 256 MiB, or hold more than plain tensors, numbers, strings and models"
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function, getattr(function, "__name__", type(function).__name__), function, lambda: True)
@@ -100,10 +116,10 @@ class Jitted(Call):
     def __call__(self, data: Any) -> Any:
         return super().__call__(signatures.on_device(data))
 
-    def _is_familiar(self, signature: Any) -> bool:
+    def _is_familiar(self, arguments: Arguments) -> bool:
         """A recording keeps its arguments alive, so when another model comes, those that are not in use go."""
-        if (objects := signatures.objects(signature[0])) not in self._recent:
-            self._recordings.keep(lambda other: signatures.objects(other[0]) in self._recent)
+        if (objects := arguments.objects) not in self._recent:
+            self._recordings.keep(lambda other: other.objects in self._recent)
         self._recent.append(objects)
         return True
 
@@ -112,6 +128,3 @@ class Jitted(Call):
 
     def _watched(self, reach: Reach) -> Any:
         return Models(reach)
-
-    def _is_a_step(self, attempt: Attempt) -> bool:
-        return attempt.has_backward

@@ -68,12 +68,16 @@ def first_rows(batch: Any, rows: int) -> Any:
 
 def _forward(model: keras.Model, batch: Any, training: bool) -> Pass:
     meter, options = Meter(), {"training": training} if model._call_has_training_arg else {}
-    with _without_effect(model), torch.set_grad_enabled(training), tracer.tracing(meter):
-        batch = tree.map_structure(lambda x: core.convert_to_tensor(x) if isinstance(x, Tensor) else x, batch)
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+
+    def run() -> None:
+        moved = tree.map_structure(lambda x: core.convert_to_tensor(x) if isinstance(x, Tensor) else x, batch)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(moved)
         predicted = model(x, **options)
         if y is not None and getattr(model, "_compile_loss", None):
             model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
+
+    with _without_effect(model), torch.set_grad_enabled(training):
+        tracer.traced(meter, run)
     return Pass(meter.peak, meter.largest)
 
 

@@ -84,10 +84,10 @@ def fetched(all_logs: list[Any]) -> list[Any]:
     if not (scalars := list(filter(_is_scalar, values))):
         return all_logs
     device = scalars[0].device
-    failures = [x for x in [checks.failures(device)] if x is not None]
+    status = [checks.status(device)] if checks.is_pending(device) else []
     with torch.no_grad():
-        values = memory.fetch(torch.cat([x.float().view(1) for x in scalars + failures])).tolist()
-    checks.settle(device, values[-1] if failures else None)
+        values = memory.fetch(torch.cat([x.float().view(1) for x in scalars + status])).tolist()
+    checks.settle(device, int(values[-1]) if status else None)
     following = iter(values)
     return [_replace(logs, lambda x: next(following) if _is_scalar(x) else x) for logs in all_logs]
 

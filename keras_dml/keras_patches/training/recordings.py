@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,23 +39,39 @@ class Outside:
         return True
 
 
-class Grads:
-    """Which parameters had a gradient when a step began. The user's code may add to those, where it made new ones."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters, self._missing = parameters, [x.grad is None for x in parameters]
-
-    def holds(self) -> bool:
-        return [x.grad is None for x in self._parameters] == self._missing
-
-
 class Entry(NamedTuple):
-    recording: Any  # A `Recording`, or a `Differentiable` one.
+    """A recording, with all that must be true of a call for it to be replayed."""
+
+    recording: Any  # A `Recording`, or one that is `Spent` or `Differentiable`.
     structure: Any  # Of the step's results, and of the losses that these layers add.
     layers: list[keras.Layer]
     snapshot: Snapshot  # It keeps alive the objects by whose ids the version is known.
     outside: Outside | None
-    grads: Grads | None
+    reachable: dict[int, Tensor]  # What the step can get at without being given it. No argument may be one of them.
+    # The recorded arguments that code which was not followed may also have reached in another way. The recording
+    # could not tell those uses from the argument's, so it takes no other tensor in the place of one that lives.
+    suspects: dict[int, weakref.ref]
+    had_losses: list[bool] | None  # Which layers had any before, where the user's code may leave them there.
+
+    @property
+    def holds(self) -> bool:
+        return self.recording.holds and (self.outside is None or self.outside.holds())
+
+    def accepts(self, tensors: Sequence[Tensor]) -> bool:
+        for place, reference in self.suspects.items():
+            if (recorded := reference()) is not None and recorded is not tensors[place]:
+                return False
+        if self.had_losses is not None and self.had_losses != have_losses(self.layers):
+            return False
+        return self.reachable.keys().isdisjoint(map(id, tensors)) and self.recording.accepts(tensors)
+
+    def may_reach(self, x: Tensor) -> bool:
+        """If not, the step has been seen to run without using x."""
+        return id(x) in self.reachable or any(reference() is x for reference in self.suspects.values())
+
+
+def have_losses(layers: Sequence[keras.Layer]) -> list[bool]:
+    return [bool(layer._losses) for layer in layers]
 
 
 class Recordings:
@@ -63,6 +80,7 @@ class Recordings:
         self._seen: set[Key] = set()
         self._credit = -2 * (RECORDING + CHANGE)  # Enough for a full batch and a short last one.
         self._version: Version | None = None
+        self._missed: Key | None = None
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -74,17 +92,24 @@ class Recordings:
     def can_pay(self) -> bool:
         return self._credit + RECORDING >= 0
 
-    def find(self, key: Key) -> Entry | None:
+    def find(self, key: Key, tensors: Sequence[Tensor]) -> Entry | None:
+        """A call that the recording does not accept runs eagerly. Only a second in a row has it made anew."""
         self._follow(key[1])
-        found = self._entries.get(key)
-        if found and not (found.recording.holds and (found.outside is None or found.outside.holds())):
+        found, missed, self._missed = self._entries.get(key), self._missed, None
+        if found is None or not found.holds:
             self._entries.pop(key, None)
             return None
-        if found and found.grads and not found.grads.holds():
+        if not found.accepts(tensors):
+            self._missed = key
+            if missed != key:
+                self._seen.discard(key)
             return None
         with contextlib.suppress(KeyError):
             self._entries.move_to_end(key)
         return found
+
+    def get(self, key: Key) -> Entry | None:
+        return self._entries.get(key)
 
     def is_due(self, key: Key) -> bool:
         """Whether an eager step has left the model in this state, so that what it makes only once is made."""
@@ -103,6 +128,7 @@ class Recordings:
 
     def keep(self, is_wanted: Callable[[Any], bool]) -> None:
         """Forget every other signature."""
+        self._missed = None
         self._seen = {key for key in list(self._seen) if is_wanted(key[0])}
         for key in [key for key in list(self._entries) if not is_wanted(key[0])]:
             self._entries.pop(key, None)

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -19,16 +20,18 @@ from keras_dml.keras_patches.fast_paths import is_open
 from keras_dml.keras_patches.training import guards, recordings, settings, signatures
 from keras_dml.keras_patches.training.guards import Guard, Snapshot, Version
 from keras_dml.keras_patches.training.recordings import Entry, Outside, Recordings
+from keras_dml.keras_patches.training.signatures import Arguments
 from keras_dml.keras_patches.training.user_code.reach import Reach
 from keras_dml.keras_patches.training.user_code.trace import Trace
 from keras_dml.runtime import native, pool
-from keras_dml.tensors import wrappers
+from keras_dml.tensors import checks
 
 _IMAGE_LAYERS = "keras.src.layers.preprocessing.image_preprocessing."
 _SCOPES = ("stateless_scope", "symbolic_scope", "autocast_scope", "remat_scope_stack", "current_call_ctx")
 _RESULTS = (Tensor, keras.Variable, int, float, str, type(None))
 _LONG = 100  # In eager calls.
 DEBUGGED = "a debugger or a coverage tool is following its code"
+_COUNTS_ON_THE_HOST = "its torch optimizer or scheduler counts on the host; use capturable=True, and schedule outside"
 _OR_ELSE = "; compile with jit_compile=True if that can be left out of most steps"
 
 
@@ -62,6 +65,7 @@ class Replayed:
         self._outside: Outside | None = None  # What the user's code reached when it was last followed.
         self._reason: str | None = None  # Why it runs eagerly.
         self.replays = self._calls = self._slow_calls = 0
+        self._checks = checks.count()  # At the start of the last call.
 
     def __len__(self) -> int:
         return len(self._recordings)
@@ -76,38 +80,39 @@ class Replayed:
             self._explain(None)
         if not mode or not is_free():
             return self._eager(data)
-        tensors: list[Tensor] = []
         try:
-            signature = self._flatten(data, tensors), signatures.settings()
+            arguments = self._arguments(data)
         except signatures.Unrecordable:
             if self._UNRECORDABLE:
                 self._explain(self._UNRECORDABLE)
                 self._count_slow_call()
             return self._eager(data)
-        if not self._is_familiar(signature):
-            return self._eager(signatures.rebuild(signature[0], iter(tensors)))
+        follows_checks, self._checks = checks.count() != self._checks, checks.count()
+        if not self._is_familiar(arguments):
+            return self._eager(arguments.data)
         is_followed = False
         if len(self._recordings) or self._recordings.can_pay:
             snapshot, version = self.guard.look()
-            if found := self._recordings.find((signature, version)):
-                return self._replay(found, signature, tensors)
+            key = arguments.signature, version
+            if found := self._recordings.find(key, arguments.tensors):
+                return self._replay(found, arguments)
             if self._recordings.can_pay and version.refusals < 2:  # The first may be chance.
-                is_due, obstacle = self._recordings.is_due((signature, version)), self._obstacle(snapshot)
+                is_due, obstacle = self._recordings.is_due(key), self._obstacle(snapshot)
                 follows = not obstacle and self._follows(snapshot)
-                outside = self._known(signature, version) if follows else None
+                outside = self._known(arguments, version) if follows else None
                 is_followed = follows and outside is None
                 if is_due and not is_followed:
                     self._explain(obstacle)
                     if obstacle is None:
-                        return self._record(signature, tensors, outside)
-        return self._run_eagerly(signature, tensors, is_followed)
+                        return self._record(arguments, outside, follows_checks)
+        return self._run_eagerly(arguments, is_followed)
 
     # What the kinds of function differ in.
 
-    def _flatten(self, data: Any, tensors: list[Tensor]) -> Any:
-        return signatures.flatten(data, tensors)
+    def _arguments(self, data: Any) -> Arguments:
+        return Arguments(data, is_call=False)
 
-    def _is_familiar(self, signature: Any) -> bool:
+    def _is_familiar(self, arguments: Arguments) -> bool:
         return True
 
     def _follows(self, snapshot: Snapshot) -> bool:
@@ -122,8 +127,8 @@ class Replayed:
     def _finish(self, attempt: Attempt, outside: Outside | None) -> Any:
         return attempt.finish(compiler.lower)
 
-    def _run(self, entry: Entry, signature: Any, tensors: list[Tensor]) -> list[Any]:
-        return entry.recording([*map(wrappers.plain, tensors)])
+    def _run(self, entry: Entry, arguments: Arguments) -> list[Any]:
+        return entry.recording(arguments.tensors)
 
     # What they share.
 
@@ -158,95 +163,117 @@ class Replayed:
             return DEBUGGED
         return None if supports_jit(snapshot.layers) else "one of its layers does not support jit_compile"
 
-    def _known(self, signature: Any, version: Version) -> Outside | None:
+    def _known(self, arguments: Arguments, version: Version) -> Outside | None:
         """What the user's code reached when it was last followed, if that is still the same."""
-        outside, key = self._outside, (signatures.objects(signature[0]), version)
+        outside, key = self._outside, (arguments.objects, version)
         return outside if outside and outside.key == key and outside.holds() else None
 
-    def _following(self, signature: Any, work: Callable[[], Any], is_followed: bool) -> tuple[Any, Outside | None]:
-        if not is_followed:
+    def _following(self, arguments: Arguments, work: Callable[[], Any], follows: bool) -> tuple[Any, Outside | None]:
+        if not follows:
             return work(), None
         with (trace := Trace()).running():
             results = work()
-        (snapshot, version), objects = self.guard.look(), signatures.objects(signature[0])
+        (snapshot, version), objects = self.guard.look(), arguments.objects
         reach = Reach([self._root, *(x.value for x in objects)], trace, snapshot)
         self._outside = outside = Outside((objects, version), self._watched(reach))
         return results, outside
 
-    def _run_eagerly(self, signature: Any, tensors: list[Tensor], is_followed: bool) -> Any:
+    def _run_eagerly(self, arguments: Arguments, is_followed: bool) -> Any:
         self._explain(self._reason)
         self._count_slow_call()
         if self._reason is None and self._recordings.can_pay:
             arena.make_room(signatures.device())
         self._recordings.book(recordings.FOLLOWING if is_followed and self._outside else recordings.EAGER_STEP)
         before = self._outside
-        data = signatures.rebuild(signature[0], iter(tensors))
-        results, now = self._following(signature, lambda: self._eager(data), is_followed)
+        results, now = self._following(arguments, lambda: self._eager(arguments.data), is_followed)
         if before and now and now.key == before.key and self._mode == "auto":
             self._explain(f"{before.snapshot.difference(now.snapshot)} has changed between calls")
         if self._recordings.can_pay:
-            self._recordings.saw((signature, self.guard.look()[1]))
+            self._recordings.saw((arguments.signature, self.guard.look()[1]))
         return results
 
-    def _replay(self, entry: Entry, signature: Any, tensors: list[Tensor]) -> Any:
+    def _replay(self, entry: Entry, arguments: Arguments) -> Any:
         self._explain(None)
         self._recordings.book(recordings.REPLAY)
         self.replays, self._slow_calls = self.replays + 1, 0
-        results = self._run(entry, signature, tensors)
+        results = self._run(entry, arguments)
         executable = entry.recording.executable
         reporting.note_replay(self._name, executable.name, *executable.costs)
         return _unpack(results, entry.structure, entry.layers)
 
-    def _leaves(self, signature: Any, inputs: Sequence[Tensor], layers: list[keras.Layer]) -> tuple[list[Any], Any]:
-        results = self._eager(signatures.rebuild(signature[0], iter(inputs)))
+    def _leaves(self, data: Any, layers: list[keras.Layer]) -> tuple[list[Any], Any]:
+        results = self._eager(data)
         return pytree.tree_flatten((results, {at: list(x._losses) for at, x in enumerate(layers) if x._losses}))
 
-    def _record(self, signature: Any, tensors: list[Tensor], outside: Outside | None) -> Any:
-        (own, version), structures = self.guard.look(), []
+    def _record(self, arguments: Arguments, outside: Outside | None, follows_checks: bool) -> Any:
+        own, version = self.guard.look()
         before: Any = outside.snapshot if outside else own
-        if obstacle := outside and (before.obstacle + _OR_ELSE if before.obstacle else self._obstacle(before)):
+        earlier = self._recordings.get((arguments.signature, version))
+        obstacle = outside and (before.obstacle + _OR_ELSE if before.obstacle else self._obstacle(before))
+        if any(id(x) in before.tensors or (earlier and id(x) in earlier.reachable) for x in arguments.tensors):
+            obstacle = obstacle or "one of its arguments is a tensor that it also reaches in another way"
+        if obstacle:
             version.refusals, self._outside = version.refusals + 1, None
             self._explain(obstacle)
-            return self._run_eagerly(signature, tensors, False)
+            return self._run_eagerly(arguments, False)
         default.choice()  # A mistake in it shows before the step has run.
         arena.make_room(signatures.device())
         self._recordings.book(recordings.RECORDING)
+        structures = []
 
-        def step(inputs: Sequence[Tensor]) -> list[Any]:
+        def step(_: Sequence[Tensor]) -> list[Any]:
             self._before_recording(own)
-            leaves, structure = self._leaves(signature, inputs, before.layers)
+            leaves, structure = self._leaves(arguments.data, before.layers)
             structures.append(structure)
             return leaves
 
-        parameters = [x for x in before.tensors.values() if x.requires_grad and native.is_dml(x)]
-        grads, optimizers = recordings.Grads(parameters), Snapshot(tuple(before.torch_optimizers))
-        work = functools.partial(record, step, tensors, parameters, bool(before.user_code or outside))
-        attempt, new_outside = self._following(signature, work, outside is not None)
+        has_user_code = bool(before.user_code or outside)
+        had_losses = recordings.have_losses(before.layers) if outside else None
+        optimizers = Snapshot(tuple(before.torch_optimizers))
+        known = [x for x in before.tensors.values() if native.is_dml(x)]
+        work = functools.partial(record, step, arguments.tensors, known, has_user_code, follows_checks)
+        attempt, new_outside = self._following(arguments, work, outside is not None)
         own_after, new_version = self.guard.look()
         after: Any = new_outside.snapshot if new_outside else own_after
-        refuse = attempt.tape.refuse
-        kept = before.tensors.keys() & after.tensors.keys()
-        if any(attempt.tape.has_touched(x) for key, x in (before.tensors | after.tensors).items() if key not in kept):
-            refuse(KEEPS_A_TENSOR)
         if not optimizers.holds():
-            refuse("its torch optimizer or scheduler counts on the host; use capturable=True, and schedule outside")
+            attempt.tape.refuse(_COUNTS_ON_THE_HOST)
+        for reason in _effects(attempt, arguments, before, after):
+            attempt.tape.refuse(reason)
         if outside and not before.trace.covers(after.trace):
-            refuse("it takes other branches from step to step")
+            attempt.tape.refuse("it takes other branches from step to step")
         if self._mode == "auto" and (new_version is not version or (outside and not outside.holds())):
             what = before.difference(before.renewed()) + _OR_ELSE if outside else "the attributes of its layers"
-            refuse(f"it changes {what}")
-        if not all(isinstance(result, _RESULTS) for result in attempt.results):
-            refuse("it returns more than tensors and numbers")
+            attempt.tape.refuse(f"it changes {what}")
         results = _unpack(attempt.results, structures[0], before.layers)
-        self._recordings.saw((signature, new_version))
+        key = arguments.signature, new_version
+        self._recordings.saw(key)
         if isinstance(recording := self._finish(attempt, new_outside), str):
             new_version.refusals = version.refusals + 1
             self._explain(recording)
-        else:
-            watched = grads if outside and attempt.has_backward else None
-            entry = Entry(recording, structures[0], before.layers, own_after, new_outside, watched)
-            self._recordings.add((signature, new_version), entry)
+            return results
+        reachable = after.tensors | {id(x): x for x in attempt.tape.state()}
+        is_unseen = has_user_code and not (outside and not getattr(after, '_reach', after).obstacle)
+        suspects = {
+            place: weakref.ref(x)
+            for place, x in enumerate(arguments.tensors)
+            if is_unseen and (earlier is None or earlier.may_reach(x))
+        }
+        entry = Entry(recording, structures[0], before.layers, own_after, new_outside, reachable, suspects, had_losses)
+        self._recordings.add(key, entry)
         return results
+
+
+def _effects(attempt: Attempt, arguments: Arguments, before: Snapshot, after: Snapshot) -> Iterator[str]:
+    """What a recorded call has done at its border that a replay would not."""
+    kept = before.tensors.keys() & after.tensors.keys()
+    if any(attempt.tape.has_touched(x) for key, x in (before.tensors | after.tensors).items() if key not in kept):
+        yield KEEPS_A_TENSOR
+    if not all(isinstance(result, _RESULTS) for result in attempt.results):
+        yield "it returns more than tensors and numbers"
+    if not arguments.are_unchanged():
+        yield "it changes its arguments: a list, a dictionary, or a tensor's attributes or hooks"
+    if signatures.settings() != arguments.settings:
+        yield "it changes a setting of Keras's or torch's"
 
 
 def _unpack(leaves: list[Any], structure: Any, layers: list[keras.Layer]) -> Any:

@@ -1,8 +1,9 @@
-"""What tells one call of a step from another, apart from the model: the batch's shapes, and the global settings."""
+"""What tells one call of a step from another, apart from the model: its arguments, and the global settings."""
 
 import functools
-from collections.abc import Hashable, Iterator
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +12,20 @@ from keras.src.backend.common import global_state
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from keras_dml.compiler.record import border
 from keras_dml.dispatch import registry
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.training import guards
 from keras_dml.runtime.adapters import DEVICE_TYPE
-from keras_dml.tensors import dtypes, wrappers
+from keras_dml.tensors import dtypes
 
 _parsed = functools.cache(torch.device)
+_CONTAINERS = (list, tuple, dict)
+_CONSTANTS = (bool, int, float, str)
 
 
 class Unrecordable(Exception):
-    """This batch has something that a recording cannot take as an input."""
+    """This call has something that a recording cannot take as an input."""
 
 
 def device() -> torch.device:
@@ -41,65 +45,128 @@ class Same:
         return isinstance(other, Same) and other.value is self.value
 
 
-def _moved(data: Any) -> Any:
-    if isinstance(data, np.ndarray) and data.dtype.kind in "biuf":
-        return core.convert_to_tensor(data)
-    return data.to(device()) if isinstance(data, Tensor) and data.device != device() else data
+def mapped(function: Callable[[Any], Any], data: Any) -> Any:
+    """Map over nested lists, tuples and dictionaries. One in which nothing changes stays the same object."""
+    if type(data) not in _CONTAINERS:
+        return function(data)
+    old = data.values() if type(data) is dict else data
+    new = [mapped(function, item) for item in old]
+    if all(map(operator.is_, new, old)):
+        return data
+    return dict(zip(data, new, strict=True)) if type(data) is dict else type(data)(new)
+
+
+def _is_elsewhere(x: Any) -> bool:
+    return x.device != device() if isinstance(x, Tensor) else isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+
+
+def _moved(x: Any) -> Any:
+    if not _is_elsewhere(x):
+        return x
+    return x.to(device()) if isinstance(x, Tensor) else core.convert_to_tensor(x)
 
 
 def on_device(data: Any) -> Any:
-    return pytree.tree_map(_moved, data)
+    """The data with its arrays and tensors on the adapter. One that is given twice is moved once."""
+    copies: dict[int, Any] = {}
+
+    def move(x: Any) -> Any:
+        if isinstance(x, (Tensor, np.ndarray)) and id(x) not in copies:
+            copies[id(x)] = _moved(x)
+        return copies.get(id(x), x)
+
+    def move_within(x: Any) -> Any:
+        is_nest = not isinstance(x, (Tensor, np.ndarray)) and any(map(_is_elsewhere, pytree.tree_leaves(x)))
+        return pytree.tree_map(move, x) if is_nest else move(x)
+
+    return mapped(move_within, data)
 
 
-def flatten(data: Any, tensors: list[Tensor], is_call: bool = False) -> Any:
-    """Put a batch's tensors on the adapter and into a list, and describe all else about it.
+class Signature(NamedTuple):
+    layout: Hashable
+    requires_grad: tuple[bool, ...]
+    settings: Hashable
+    objects: tuple[Same, ...]
 
-    The arguments of a call may also have gradients, and be numbers, strings or parts of a model.
+
+class Arguments:
+    """A batch, or the arguments of a call, on the adapter. It raises `Unrecordable` for all but the plain case.
+
+    Those of a call may also have gradients, and be numbers, strings or parts of a model.
     """
-    if type(data) in (list, tuple):
-        return type(data), tuple([flatten(item, tensors, is_call) for item in data])
-    if type(data) is dict:
-        return dict, tuple([(name, flatten(item, tensors, is_call)) for name, item in data.items()])
-    if data is None:
-        return None
-    if is_call and type(data) in (bool, int, float, str):
-        return type(data), (data, repr(data))  # -0.0 equals 0.0.
-    if is_call and (isinstance(data, (*guards.PARTS, torch.nn.Parameter)) or callable(data)):
-        return Same, Same(data)
-    if isinstance(data, Tensor) and (data.layout is not torch.strided or hasattr(data, "_keras_mask")):
-        raise Unrecordable
-    if isinstance(data, Tensor) and (data.is_meta or (data.requires_grad and not is_call)):
-        raise Unrecordable
-    if not isinstance(x := _moved(data), Tensor) or x.dtype not in dtypes.HELD or not x.numel():
-        raise Unrecordable
-    if is_call and (type(x) not in (Tensor, wrappers.Window) or x.is_inference()):
-        raise Unrecordable
-    tensors.append(x)
-    return Tensor, (x.shape, x.stride(), x.dtype, x.requires_grad, type(x))
 
+    def __init__(self, data: Any, is_call: bool) -> None:
+        self._is_call = is_call
+        self._places: dict[int, int] = {}  # What is given twice is described by its first place, from 1.
+        self.tensors: list[Tensor] = []
+        self.objects: tuple[Same, ...] = ()
+        self.data = mapped(self._admit, data)
+        self.layout = self._describe(self.data)
+        self.settings = settings()
+        required = tuple([x.requires_grad for x in self.tensors])
+        self.signature = Signature(self.layout, required, self.settings, self.objects)
 
-def rebuild(description: Any, tensors: Iterator[Tensor]) -> Any:
-    if description is None:
-        return None
-    kind, content = description
-    if kind is Tensor:
-        return next(tensors)
-    if kind is dict:
-        return {name: rebuild(item, tensors) for name, item in content}
-    if kind in (list, tuple):
-        return kind(rebuild(item, tensors) for item in content)
-    return content.value if kind is Same else content[0]
+    def _admit(self, x: Any) -> Any:
+        if isinstance(x, Tensor) and not (self._is_call and isinstance(x, torch.nn.Parameter)):
+            if x.layout is not torch.strided or x.is_meta or not border.is_plain(x):
+                raise Unrecordable
+            if x.is_inference() if self._is_call else x.requires_grad:
+                raise Unrecordable
+            return _moved(x)
+        return _moved(x) if isinstance(x, np.ndarray) else x
 
+    def _describe(self, x: Any) -> Any:
+        kind = type(x)
+        if x is None:
+            return None
+        if kind is tuple:
+            return kind, tuple([self._describe(item) for item in x])
+        if self._is_call and kind in _CONSTANTS:
+            return kind, (x, repr(x))  # -0.0 equals 0.0.
+        if id(x) in self._places:
+            return self._places[id(x)]
+        self._places[id(x)] = len(self._places) + 1
+        if kind is list:
+            return kind, tuple([self._describe(item) for item in x])
+        if kind is dict:
+            return kind, tuple([(name, type(name), self._describe(item)) for name, item in x.items()])
+        if self._is_call and (isinstance(x, (*guards.PARTS, torch.nn.Parameter)) or callable(x)):
+            self.objects += (Same(x),)
+            return Same, self.objects[-1]
+        if not isinstance(x, Tensor) or x.dtype not in dtypes.HELD or not x.numel():
+            raise Unrecordable
+        self.tensors.append(x)
+        return kind, (x.shape, x.stride(), x.dtype, x.is_leaf)
 
-def objects(description: Any) -> tuple[Same, ...]:
-    if description is None:
-        return ()
-    kind, content = description
-    if kind is dict:
-        content = [item for _, item in content]
-    if kind in (list, tuple, dict):
-        return tuple(x for item in content for x in objects(item))
-    return (content,) if kind is Same else ()
+    def are_unchanged(self) -> bool:
+        """Whether the call has left them as they were, but for their values and gradients."""
+        try:
+            now = Arguments(self.data, is_call=True)
+        except Unrecordable:
+            return False
+        return now.layout == self.layout and all(map(operator.is_, now.tensors, self.tensors))
+
+    def rebuilt(self, tensors: Iterator[Tensor]) -> Any:
+        """The data as it was given, with other tensors."""
+        made: list[Any] = []
+
+        def build(described: Any) -> Any:
+            if described is None or type(described) is int:
+                return described and made[described - 1]
+            kind, content = described
+            if kind in _CONSTANTS:
+                return content[0]
+            if kind is tuple:
+                return tuple(map(build, content))
+            new: Any = kind() if kind in _CONTAINERS else content.value if kind is Same else next(tensors)
+            made.append(new)
+            if kind is list:
+                new.extend(map(build, content))
+            elif kind is dict:
+                new.update((name, build(item)) for name, _, item in content)
+            return new
+
+        return build(self.layout)
 
 
 def settings() -> Hashable:

@@ -26,5 +26,7 @@ class StepFunction(Replayed):
             raise
 
     def _before_recording(self, snapshot: Snapshot) -> None:
+        """Keras would keep the old gradients until the end of the forward pass, and clear only those that exist."""
         if self._trains and not snapshot.user_code:
-            self._root.zero_grad()  # Keras would keep the old gradients until the end of the forward pass.
+            for parameter in self._root.parameters():
+                parameter.grad = None

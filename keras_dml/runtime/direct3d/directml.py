@@ -7,11 +7,11 @@ leaves torch-directml's device, and the user's tensors, alone.
 import ctypes
 import struct
 import sys
-import weakref
 from collections.abc import Iterable
 from ctypes import addressof, byref, c_size_t, c_void_p
 from pathlib import Path
 
+from keras_dml import weak
 from keras_dml.runtime import adapters, com
 from keras_dml.runtime.direct3d import api
 from keras_dml.runtime.direct3d.commands import Commands, Descriptors, Dispatch, Regions
@@ -89,7 +89,7 @@ class Compiler:
         self.table = _Table(self.dml)
         recorder = self.dml.create(api.Dml.CreateCommandRecorder, api.IDMLCommandRecorder)
         self.record = com.method(recorder.address, api.RecordDispatch, 3)
-        self._compiled: weakref.WeakValueDictionary[Operator, Dispatchable] = weakref.WeakValueDictionary()
+        self._compiled: weak.ValueDictionary[Operator, Dispatchable] = weak.ValueDictionary()
 
     def compile(self, operators: Iterable[Operator]) -> dict[Operator, Dispatchable]:
         known = {each: self._compiled.get(each) for each in operators}

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Mapping
 from typing import Protocol
 
 import torch
 
+from keras_dml import weak
 from keras_dml.compiler.executors.command_list import packing
 from keras_dml.compiler.executors.command_list.schedule import Block
 from keras_dml.runtime import native, pool, recovery, usage
@@ -43,9 +43,9 @@ class Results(Protocol):
 class Arena:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._parts: weakref.WeakSet[Part] = weakref.WeakSet()
-        self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
-        self.results: weakref.WeakSet[Results] = weakref.WeakSet()
+        self._parts: weak.Set[Part] = weak.Set()
+        self.tenants: weak.Set[Tenant] = weak.Set()
+        self.results: weak.Set[Results] = weak.Set()
         self._large = min((usage.measure(queue.device.index)["budget"] or 8 * _LARGE) // 8, _LARGE)
         recovery.reclaimers[queue.device] = self.release
 
@@ -61,7 +61,7 @@ class Arena:
         if sum(new_parts) > _WORTH_A_WAIT:
             pool.drain(self._queue.device)
         parts += [Part(self._queue.allocate(size)) for size in new_parts]
-        self._parts.update(() if is_private else parts)
+        self._parts.update(dict.fromkeys(() if is_private else parts))
         return {
             block: (parts[part], parts[part].memory.region.part(offset, block.size))
             for block, (part, offset) in zip(lives, places, strict=True)

@@ -32,7 +32,7 @@ class Leftovers:
         recovery.refuse_if_lost([buffer.device], "reading a gradient")
         with LOCK, native.aside():
             self.save()
-        return self._saved[buffer]
+            return buffers.restride(self._saved[buffer], (buffer.size,), (1,))  # It dies with the window.
 
     def save(self) -> None:
         if not self.parts:

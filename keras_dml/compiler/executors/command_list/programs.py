@@ -2,9 +2,9 @@
 
 import sys
 import time
-import weakref
 from collections.abc import Iterable
 
+from keras_dml import weak
 from keras_dml.compiler import shaders
 from keras_dml.compiler.shaders import container
 from keras_dml.compiler.shaders.program import Program
@@ -13,7 +13,7 @@ from keras_dml.runtime.direct3d.pipelines import Pipeline
 from keras_dml.runtime.direct3d.queues import Queue
 
 _PATIENCE = 5.0  # In seconds.
-_made: weakref.WeakValueDictionary[tuple[Queue, Program], Pipeline] = weakref.WeakValueDictionary()
+_made: weak.ValueDictionary[tuple[Queue, Program], Pipeline] = weak.ValueDictionary()
 
 
 class Notice:

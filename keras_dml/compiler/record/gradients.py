@@ -1,0 +1,162 @@
+"""What a recorded step does to the `grad` of tensors that outlive it, and how a replay does the same."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keras_dml import patching
+from keras_dml.runtime import native
+from keras_dml.runtime.adapters import LOCK
+from keras_dml.tensors.autograd_graph import nodes_from
+
+Owner = Tensor | int  # A tensor, or the place of an argument.
+_grad: Any = vars(torch._C.TensorBase)["grad"]  # Using it is not heard by a listener.
+get_grad, set_grad = _grad.__get__, _grad.__set__
+OLD_GRADIENTS = "it uses or adds to gradients from before it"
+
+
+def _get(x: Tensor) -> Tensor | None:
+    if listener := native.thread.listener:
+        listener.gradients.use(x, replaces=False)
+    return get_grad(x)
+
+
+def _set(x: Tensor, grad: Tensor | None = None) -> None:
+    if listener := native.thread.listener:
+        listener.gradients.use(x, replaces=True)
+    set_grad(x, grad)
+
+
+_WHY = "A recording must know which gradients a step uses."
+for _name in ("grad", "_grad"):
+    patching.replace(Tensor, _name, property(_get, _set, _set), why=_WHY, group="recording")
+_hearing: set[object] = set()
+
+
+@contextlib.contextmanager
+def hearing_grad() -> Iterator[None]:
+    """A block in which `grad` is a property of ours. At other times it is torch's, as `torch.compile` needs."""
+    with LOCK:
+        _hearing.add(block := object())
+        patching.apply("recording")
+    try:
+        yield
+    finally:
+        with LOCK:
+            _hearing.remove(block)
+            if not _hearing:
+                patching.undo("recording")
+
+
+def resolve(owners: Sequence[Owner], arguments: Sequence[Tensor]) -> list[Tensor]:
+    return [arguments[x] if isinstance(x, int) else x for x in owners]
+
+
+@dataclasses.dataclass
+class GradientEffects:
+    """A step's changes to autograd's state, and the state that they assume."""
+
+    needed: list[Owner] = dataclasses.field(default_factory=list)  # The step may depend on whether these have a grad.
+    missing: list[bool] = dataclasses.field(default_factory=list)  # Which of those had none.
+    marked: list[int] = dataclasses.field(default_factory=list)  # The arguments that it makes require a gradient.
+    cleared: list[Owner] = dataclasses.field(default_factory=list)  # It replaces their grad.
+    graded: list[tuple[Owner, int]] = dataclasses.field(default_factory=list)  # With an output, given by its place.
+
+    def hold(self, arguments: Sequence[Tensor]) -> bool:
+        return not self.needed or [get_grad(x) is None for x in resolve(self.needed, arguments)] == self.missing
+
+    def begin(self, arguments: Sequence[Tensor]) -> None:
+        """Old gradients go first, or the executor would have to save them."""
+        for place in self.marked:
+            arguments[place].requires_grad_()
+        for x in resolve(self.cleared, arguments):
+            set_grad(x, None)
+
+    def end(self, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        for owner, place in self.graded:
+            set_grad(arguments[owner] if isinstance(owner, int) else owner, outputs[place])
+
+
+class _Use(NamedTuple):
+    tensor: Tensor
+    old: weakref.ref | None
+    is_needed: bool
+
+
+class GradientLog:
+    """Follows every use of `grad`, and every backward pass, in a step that is being recorded."""
+
+    def __init__(
+        self, outlives: Callable[[Tensor], bool], has_touched: Callable[[Tensor], bool], refuse: Callable[[str], None]
+    ) -> None:
+        self._outlives = outlives
+        self._has_touched = has_touched
+        self._refuse = refuse
+        self._uses: dict[int, _Use] = {}
+        self._replaced: set[int] = set()
+        self._first_node = torch.autograd._get_sequence_nr()
+        self._spent: set[int] = set()  # The nodes whose saved tensors a backward pass has freed.
+        self._frees = False
+
+    def is_new(self, node: Any) -> bool:
+        return self._first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr()
+
+    def use(self, x: Tensor, replaces: bool) -> None:
+        if not self._outlives(x):
+            return
+        if not x.is_leaf:
+            return self._refuse("it uses the grad of a tensor that is no leaf")
+        if id(x) not in self._uses:
+            old = get_grad(x)
+            self._uses[id(x)] = _Use(x, None if old is None else weakref.ref(old), not replaces)
+        if replaces:
+            self._check_old(self._uses[id(x)])
+            self._replaced.add(id(x))
+
+    def _check_old(self, use: _Use) -> None:
+        """Which tensor is the gradient differs from step to step, and a recording would go on using this one."""
+        old: Any = use.old and use.old()
+        if old is not None and self._has_touched(old):
+            self._refuse(OLD_GRADIENTS)
+
+    def backward(self, roots: Sequence[Tensor], frees: bool, accumulates: bool) -> bool:
+        """Hear of a backward pass. Returns whether it may add to a gradient that the step has not cleared."""
+        self._frees = frees
+        leaves = [x for x in roots if x.is_leaf]
+        for node in nodes_from(roots):
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+            elif not self.is_new(node):
+                self._refuse("its backward pass goes on into what was computed before it; compute that inside too")
+        lasting = [x for x in leaves if accumulates and self._outlives(x)]
+        for x in lasting:
+            self.use(x, replaces=False)
+        return any(id(x) not in self._replaced for x in lasting)
+
+    def unpacking(self) -> None:
+        node: Any = torch._C._current_autograd_node()
+        if self._frees and node is not None:
+            self._spent.add(node._sequence_nr())
+
+    def is_spent(self, x: Tensor) -> bool:
+        """Whether a backward pass from x would fail, because the step's own has freed part of its graph."""
+        return any(node._sequence_nr() in self._spent for node in nodes_from([x]))
+
+    def needed(self) -> list[tuple[Tensor, bool]]:
+        """The tensors whose `grad` the step has looked at, and whether each had none."""
+        return [(x.tensor, x.old is None) for x in self._uses.values() if x.is_needed]
+
+    def changed(self) -> list[Tensor]:
+        """The tensors whose `grad` the step has replaced."""
+        for use in self._uses.values():
+            self._check_old(use)
+        return [
+            use.tensor
+            for key, use in self._uses.items()
+            if key in self._replaced or get_grad(use.tensor) is not (use.old and use.old())
+        ]
