@@ -6,9 +6,7 @@ torch-directml is not trusted: an operator runs on the device only if a kernel i
 
 import dataclasses
 import functools
-import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -17,11 +15,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from keras_dml.dispatch import fallback, variants
+from keras_dml.dispatch import fallback, variants, write_barrier
 from keras_dml.runtime import errors, native, recovery
 from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.runtime.native import DML, Key, aten
-from keras_dml.tensors import checks, transfer
+from keras_dml.tensors import transfer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 NO_KERNEL = "there is no reliable DirectML kernel for it"
@@ -112,27 +110,12 @@ def _admit_unsaved(args: tuple) -> tuple:
     return _admit(args if args[7] else (*args[:5], None, None, *args[7:]))
 
 
-def _settle_before_writing(op: OpOverload, args: tuple, kwargs: dict) -> None:
-    """Raise for a failed check before a tensor that may last is changed, as the CPU would have by now.
-
-    A kernel's own writes are to temporaries, and so are those of a backward pass and those that autograd follows.
-    """
-    if torch._C._current_graph_task_id() >= 0:
-        return
-    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
-    if any(name.startswith("keras_dml.ops.") for name in callers):
-        return
-    for x in fallback.written(op, args, kwargs):
-        if native.is_dml(x) and (x if x._base is None else x._base).grad_fn is None:
-            checks.settle(x.device)
-
-
 def _entry(op: OpOverload, spec: Kernel | None) -> Callable[..., Any]:
     if spec is None:
         return lambda *args, **kwargs: fallback.on_cpu(op, args, kwargs, fallback.FORCED if op in forced else NO_KERNEL)
-    function, raw, on_first = spec.function, spec.raw, op._schema.is_mutable and not spec.raw
+    function = write_barrier.around(op, spec.function)
+    raw, on_first = spec.raw, op._schema.is_mutable and not spec.raw
     admit = _admit_unsaved if op is aten.native_batch_norm_backward.default else _admit
-    writes = bool(fallback.written_places(op))
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         if _autocasting():  # It is for the user's operators, not for those that a kernel is made of.
@@ -144,8 +127,6 @@ def _entry(op: OpOverload, spec: Kernel | None) -> Callable[..., Any]:
                 return observer(op, entry, args, kwargs)
             finally:
                 _thread.observed = False
-        if writes and checks.any_pending():
-            _settle_before_writing(op, args, kwargs)
         reason = fallback.FORCED
         if not forced or op not in forced:
             try:

@@ -30,6 +30,7 @@ class _Ledger:
         self.statuses: dict[torch.device, Tensor] = {}
         self.pending: set[torch.device] = set()  # Where checks have run since the status was read.
         self.left: set[torch.device] = set()  # Where some are pending from outside of `deferring`.
+        self.failed: set[torch.device] = set()  # Where the status is known to be set, and the error is due.
         self.deferring = 0
         self.count = 0
 
@@ -47,6 +48,10 @@ def _own() -> _Ledger:
         _ledgers.add(ledger := _Ledger())
         _thread.ledger = ledger
     return ledger
+
+
+def _is_alone() -> bool:
+    return len(_ledgers) == 1 and threading.get_ident() == threading.main_thread().ident
 
 
 def code(problem: str) -> int:
@@ -69,7 +74,7 @@ def begin(device: torch.device) -> None:
     """Announce a check, before it writes to the status. `settle_if_due` must follow."""
     ledger = _own()
     ledger.count += 1
-    if not ledger.deferring:
+    if not ledger.deferring and _is_alone():
         ledger.left.add(device)
     ledger.pending.add(device)
 
@@ -90,8 +95,8 @@ def any_pending() -> bool:
 
 
 def settle_if_due(device: torch.device) -> None:
-    is_alone = threading.current_thread() is threading.main_thread() and len(_ledgers) == 1
-    if not (_own().deferring or is_alone):
+    ledger = _own()
+    if device in ledger.failed or not (ledger.deferring or _is_alone()):
         settle(device)
 
 
@@ -101,8 +106,10 @@ def _read(flag: Tensor) -> int:
 
 
 def has_failed(device: torch.device) -> bool:
-    """Read the status, and leave the error for later."""
-    return is_pending(device) and bool(_read(status(device)))
+    """Read the status, and leave the error to `settle_if_due`."""
+    if is_pending(device) and _read(status(device)):
+        _own().failed.add(device)
+    return device in _own().failed
 
 
 def settle_others(device: torch.device) -> None:
@@ -122,6 +129,7 @@ def settle(device: torch.device, failed: int | None = None) -> None:
         failed = _read(status(device)) if failed is None else failed
         if failed:
             error = _error(failed)
+            ledger.failed.discard(device)
             del ledger.statuses[device]
             if listener := native.thread.listener:
                 listener.refuse("it was given a value out of range")
@@ -140,8 +148,8 @@ def settle_all() -> None:
 def _error(failed: int) -> IndexError:
     return IndexError(
         "An operation on the DirectML adapter was given a value out of range, so what was computed from it is "
-        f"invalid: {_problems.get(failed, 'the problem is unknown')}. No weight has been updated since. To find the "
-        "exact line, run once with KERAS_DML_DEVICE=cpu."
+        f"invalid: {_problems.get(failed, 'the problem is unknown')}. To find the exact line, run once with "
+        "KERAS_DML_DEVICE=cpu. Neither that batch nor a later one has updated the weights."
     )
 
 

@@ -41,9 +41,12 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
         return "one of its results is a weight, or is computed from another, whose gradient may be asked for"
     if any(x.grad_fn for x in state.values()) or not all(id(x) in state for x in parameters):
         return "it uses a tensor with a gradient that is neither an argument nor a weight"
-    history, own = set(nodes_after(inputs)), [x.grad_fn for x in inputs if x.grad_fn]
-    if not history.isdisjoint([*nodes, *own]):  # Their gradients would be taken through that too.
-        return "its argument is computed from its own weights, or from another argument"
+    history = set(nodes_after(inputs))  # A gradient for what lies in it would be taken through that too.
+    earlier = {id(x.variable) for x in history if hasattr(x, "variable")}
+    if any(id(x) in earlier for x in parameters):
+        return "its argument is computed from its own weights"
+    if any(id(x) in earlier or x.grad_fn in history for x in inputs):
+        return "one of its arguments is computed from another"
     if any(x._backward_hooks for x in parameters):
         return "its weights have hooks"
     if sum({x.buffer: x.buffer.bytes for each in graph.instructions for x in each.writes}.values()) > 8 * MOST_KEPT:

@@ -102,6 +102,7 @@ class GradientLog:
         self._first_node = torch.autograd._get_sequence_nr()
         self._spent: set[int] = set()  # The nodes whose saved tensors a backward pass has freed.
         self._frees = False
+        self.is_over = False  # Whether the step has returned.
 
     def is_new(self, node: Any) -> bool:
         return self._first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr()
@@ -127,6 +128,8 @@ class GradientLog:
     def backward(self, roots: Sequence[Tensor], frees: bool, accumulates: bool) -> bool:
         """Hear of a backward pass. Returns whether it may add to a gradient that the step has not cleared."""
         self._frees = frees
+        if self.is_over:
+            return False
         leaves = [x for x in roots if x.is_leaf]
         for node in nodes_from(roots):
             if hasattr(node, "variable"):

@@ -75,7 +75,7 @@ class Recording:
             checks.begin(device)
         outputs = self.executable([*given, *(draw() for draw in self.draws), *map(checks.status, self.statuses)])
         self.gradients.end(arguments, outputs)
-        for device in self.checked:
+        for device in self.statuses:
             checks.settle_if_due(device)
         return fill(self.template, outputs)
 
@@ -151,6 +151,7 @@ def record(
     required = [x.requires_grad for x in inputs]
     with hearing_grad():
         results = tracer.traced(tape, lambda: step(inputs))
+    tape.gradients.is_over = True
     if _host_generators(user_code) != generators:
         tape.refuse("it draws random numbers on the host")
     if tape.draws:

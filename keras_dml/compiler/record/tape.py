@@ -180,10 +180,8 @@ class Tape:
             return memory.copy(target, select(gate, new, target))
 
     def _append(self, instruction: Instruction) -> None:
-        if any(x.buffer in self._windows for x in instruction.writes):
-            self.refuse(WRITES_AN_ARGUMENT)
-        if any(x.buffer in self._windows for x in instruction.reads):
-            self.refuse("it reaches outside of an argument that is a view")
+        if self._windows and not self._windows.keys().isdisjoint(instruction.buffers):
+            self.refuse(f"{WRITES_AN_ARGUMENT}, or reads past its ends")
         for buffer, _, _ in instruction.reads:
             if buffer.role is Role.TEMPORARY and buffer not in self._written:  # As `torch.empty` leaves it.
                 options = {"dtype": buffer.dtype, "device": buffer.device}

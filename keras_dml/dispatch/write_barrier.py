@@ -1,0 +1,60 @@
+"""Raises for a failed check before an in-place operator changes a tensor that may last, as the CPU would have by then.
+
+It takes a read-back, so it lets pass the writes that are known to be to temporaries.
+"""
+
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from keras_dml.dispatch import fallback
+from keras_dml.runtime import native
+from keras_dml.runtime.native import aten
+from keras_dml.tensors import checks
+
+
+class _Thread(threading.local):
+    blank: tuple[weakref.ref, int] | None = None  # The last empty tensor, and how many checks had come before it.
+
+
+_thread = _Thread()
+
+
+def around(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel, with the barrier if the operator needs it."""
+
+    def allocate(*args: Any, **kwargs: Any) -> Tensor:
+        result = kernel(*args, **kwargs)
+        _thread.blank = weakref.ref(result), checks.count()
+        return result
+
+    def write(*args: Any, **kwargs: Any) -> Any:
+        if checks.any_pending() and not _is_internal():
+            for x in filter(_may_last, fallback.written(op, args, kwargs)):
+                checks.settle(x.device)
+        return kernel(*args, **kwargs)
+
+    if op in (aten.empty.memory_format, aten.empty_strided.default):
+        return allocate
+    return write if fallback.written_places(op) else kernel
+
+
+def _is_internal() -> bool:
+    """Whether the write is part of a backward pass, or of a kernel."""
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return torch._C._current_graph_task_id() >= 0 or any(name.startswith("keras_dml.ops.") for name in callers)
+
+
+def _may_last(x: Tensor) -> bool:
+    """An activation does not, and nor does what a factory such as `torch.ones` is filling."""
+    blank = _thread.blank
+    if not native.is_dml(x) or (blank and blank[0]() is x and blank[1] == checks.count()):
+        return False
+    return (x if x._base is None else x._base).grad_fn is None
