@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 
 import keras
@@ -14,13 +15,22 @@ from keras_dml.keras_patches.training import logs
 from tests.scripts import run_script
 
 DISPATCHES = {"mlp": 120, "convnet": 142, "resnet20": 1000, "encoder": 1000, "gpt": 1000, "lstm": 2000}
-COPIES = 6  # A command list copies in the batch, its labels and the checks' verdicts, and out those and two logs.
+COPIES = 6  # A command list copies in the batch, its labels and the checks' status, and out that and two logs.
+# Each write to state is gated by that status. Unfused, that takes a selection and a copy. Fused, it takes nothing.
+GATES = {"mlp": 22, "convnet": 22, "resnet20": 56}
+FUSED_DISPATCHES = {"mlp": 34, "convnet": 36}
 
 
 @pytest.mark.parametrize("name", DISPATCHES)
 def test_counts_of_a_step(name, counters, tmp_path):
     dispatches, uploads, readbacks = json.loads(run_script(__file__, tmp_path, "count", name).splitlines()[-1])
-    assert dispatches <= DISPATCHES[name] + COPIES and uploads <= 3 and readbacks <= 1
+    assert dispatches <= DISPATCHES[name] + COPIES + GATES.get(name, 0) and uploads <= 3 and readbacks <= 1
+
+
+@pytest.mark.parametrize("name", FUSED_DISPATCHES)
+def test_counts_of_a_fused_step(name, counters, tmp_path):
+    dispatches, uploads, readbacks = json.loads(run_script(__file__, tmp_path, "fused", name).splitlines()[-1])
+    assert dispatches <= FUSED_DISPATCHES[name] and uploads <= 3 and readbacks <= 1
 
 
 @pytest.mark.parametrize("mode", ["recorded", "eager"])
@@ -41,6 +51,11 @@ def count(name):
     return [used.dispatches // size.steps, used.uploads / size.steps, used.readbacks / size.steps]
 
 
+def fused(name):
+    os.environ["KERAS_DML_EXECUTOR"] = "fused"
+    return count(name)
+
+
 def leftovers(mode):
     """Uploads and new Python objects for each step. A rate that passed through the host would be one of each."""
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dropout(0.1), keras.layers.Dense(1)])
@@ -56,4 +71,4 @@ def leftovers(mode):
 
 if __name__ == "__main__":
     software.skip_kernels(True)
-    print(json.dumps({"count": count, "leftovers": leftovers}[sys.argv[1]](sys.argv[2])))
+    print(json.dumps({"count": count, "fused": fused, "leftovers": leftovers}[sys.argv[1]](sys.argv[2])))

@@ -1,17 +1,67 @@
-"""Runs backward passes on the thread that asks for them.
+"""Runs backward passes on the calling thread, and keeps a batch that has failed a check out of every update.
 
 The autograd engine makes one thread for each device at the first `backward()`, and trips an assert on a device that
 was loaded later. The calling thread needs none of them.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from keras_dml.ops import bounds
 from keras_dml.patching import Function, patch
+from keras_dml.runtime import native
+from keras_dml.tensors import checks
 
 
 @patch(torch.autograd, "_engine_run_backward", why="The engine asserts on a device loaded after its first use.")
-def _run_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
+def _run_here(original: Function, *args: Any, **kwargs: Any) -> Any:
     with torch.autograd.set_multithreading_enabled(False):
         return original(*args, **kwargs)
+
+
+@patch(torch.autograd, "_engine_run_backward", why="A batch that has failed a check must add nothing to a gradient.")
+def _run_gated(
+    original: Function, roots: Sequence[Tensor], upstream: Sequence[Any], keeps: bool, *args: Any, **kwargs: Any
+) -> Any:
+    """Its upstream gradient is zero then, which takes no read-back. A recording hears of the pass too."""
+    adds = kwargs.get("accumulate_grad", False)
+    if listener := native.thread.listener:
+        adds = listener.gradients.backward(roots, not keeps, adds)
+    if adds and (listener or checks.any_pending()):
+        upstream = tuple(map(_gated, upstream))
+    return original(roots, upstream, keeps, *args, **kwargs)
+
+
+def _gated(grad: Any) -> Any:
+    if not native.is_dml(grad):
+        return grad
+    if listener := native.thread.listener:
+        gate = listener.gate(grad.device)
+    else:
+        gate = bounds.all_passed(grad.device) if checks.is_pending(grad.device) else None
+    return grad if gate is None else torch.where(gate, grad, 0)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """torch's optimizers count their steps on the host, before they write to the adapter."""
+    checks.settle_all()
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": _settling(kwargs["closure"])}
+    return (*args[:1], *map(_settling, args[1:2]), *args[2:]), kwargs
+
+
+def _settling(closure: Any) -> Callable[[], Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        checks.settle_all()
+        return loss
+
+    return run if callable(closure) else closure
+
+
+def register() -> None:
+    register_optimizer_step_pre_hook(_before_step)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ from keras_dml.tensors.autograd_graph import nodes_from
 Owner = Tensor | int  # A tensor, or the place of an argument.
 _grad: Any = vars(torch._C.TensorBase)["grad"]  # Using it is not heard by a listener.
 get_grad, set_grad = _grad.__get__, _grad.__set__
-OLD_GRADIENTS = "it uses or adds to gradients from before it"
+_REACHES_OUT = "its backward pass goes on into what was computed before it; compute that inside too"
+_OLD_GRADIENTS = "it reads or adds to the gradients from before it"
 
 
 def _get(x: Tensor) -> Tensor | None:
@@ -91,12 +92,8 @@ class _Use(NamedTuple):
 class GradientLog:
     """Follows every use of `grad`, and every backward pass, in a step that is being recorded."""
 
-    def __init__(
-        self, outlives: Callable[[Tensor], bool], has_touched: Callable[[Tensor], bool], refuse: Callable[[str], None]
-    ) -> None:
-        self._outlives = outlives
-        self._has_touched = has_touched
-        self._refuse = refuse
+    def __init__(self, tape: Any) -> None:
+        self._tape = weakref.proxy(tape)  # A cycle would keep the step's state alive until the next collection.
         self._uses: dict[int, _Use] = {}
         self._replaced: set[int] = set()
         self._first_node = torch.autograd._get_sequence_nr()
@@ -108,10 +105,10 @@ class GradientLog:
         return self._first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr()
 
     def use(self, x: Tensor, replaces: bool) -> None:
-        if not self._outlives(x):
+        if not self._tape.outlives(x):
             return
         if not x.is_leaf:
-            return self._refuse("it uses the grad of a tensor that is no leaf")
+            return self._tape.refuse("it uses the grad of a tensor that is no leaf")
         if id(x) not in self._uses:
             old = get_grad(x)
             self._uses[id(x)] = _Use(x, None if old is None else weakref.ref(old), not replaces)
@@ -122,8 +119,8 @@ class GradientLog:
     def _check_old(self, use: _Use) -> None:
         """Which tensor is the gradient differs from step to step, and a recording would go on using this one."""
         old: Any = use.old and use.old()
-        if old is not None and self._has_touched(old):
-            self._refuse(OLD_GRADIENTS)
+        if old is not None and self._tape.has_touched(old):
+            self._tape.refuse(_OLD_GRADIENTS)
 
     def backward(self, roots: Sequence[Tensor], frees: bool, accumulates: bool) -> bool:
         """Hear of a backward pass. Returns whether it may add to a gradient that the step has not cleared."""
@@ -135,8 +132,8 @@ class GradientLog:
             if hasattr(node, "variable"):
                 leaves.append(node.variable)
             elif not self.is_new(node):
-                self._refuse("its backward pass goes on into what was computed before it; compute that inside too")
-        lasting = [x for x in leaves if accumulates and self._outlives(x)]
+                self._tape.refuse(_REACHES_OUT)
+        lasting = [x for x in leaves if accumulates and self._tape.outlives(x)]
         for x in lasting:
             self.use(x, replaces=False)
         return any(id(x) not in self._replaced for x in lasting)

@@ -31,7 +31,7 @@ class Tape:
     def __init__(self, is_gated: bool = False) -> None:
         self.instructions: list[Instruction] = []
         self.refusal: str | None = None
-        self.gradients = GradientLog(self.outlives, self.has_touched, self.refuse)
+        self.gradients = GradientLog(self)
         self.statuses: dict[torch.device, Operand] = {}  # Of the checks. They are inputs, as each thread has its own.
         self.ungated_devices: set[torch.device] = set()  # Where a replay must not start while a check is pending.
         self._is_gated = is_gated
