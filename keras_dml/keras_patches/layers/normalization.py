@@ -50,6 +50,9 @@ def batch_normalization(
     vectors = [each for each in (mean, variance, offset, scale) if each is not None]
     if any(each.dtype is not x.dtype or each.shape != (x.shape[axis],) for each in vectors):
         return NotImplemented
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (x, *vectors)):
+        mean = mean.clone()  # The backward pass needs these values, and a call in training may assign others first.
+        variance = variance.clone()
     return torch.native_batch_norm(x.movedim(axis, 1), scale, offset, mean, variance, False, 0.0, epsilon)[0].movedim(
         1, axis
     )

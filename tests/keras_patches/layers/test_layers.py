@@ -400,3 +400,16 @@ def test_a_seed_gives_the_cpus_initial_weights():
     with on("cpu"):
         expected = arrays(weights())
     assert_equal(weights(), expected)
+
+
+@pytest.mark.parametrize("calls", [1, 9])
+def test_a_batch_norm_infers_and_then_trains_before_one_backward_pass(calls):
+    def function():
+        model = randomize(keras.Sequential([keras.Input((3,)), layers.Dense(4), layers.BatchNormalization()]))
+        x = floats(6, 3)
+        for _ in range(calls):
+            loss = ops.mean((model(x, training=False) - model(x * 2, training=True)) ** 3)
+            found = torch.autograd.grad(loss, [weight.value for weight in model.trainable_weights])
+        return [*found, *model.get_weights()]
+
+    same_on_both(function)
