@@ -53,6 +53,7 @@ def use_device(device: choosing.Choice = "auto") -> torch.device:
             _check_keras()
         _index, _chosen = _open(text), True
         _keras_dml_hook.device_is_chosen = True
+        _guard_loading()
         os.environ["KERAS_BACKEND"] = "torch"
         if keras_is_imported:
             _patch_keras()
@@ -170,6 +171,14 @@ def _open(text: str) -> int | None:
             patching.apply("keras_dml.device_module")
             _opened_in = os.getpid()
     return index
+
+
+def _guard_loading() -> None:
+    """The one patch of torch that the CPU needs too."""
+    from keras_dml import patching
+    from keras_dml.torch_patches.files import weights_only
+
+    patching.apply(weights_only.__name__)
 
 
 def connect_device_module() -> None:

@@ -23,6 +23,7 @@ _GEOMETRY_ONLY = {
 _UPDATING_UNANNOUNCED = {aten.batch_norm, aten._batch_norm_impl_index, aten.instance_norm}
 _REINTERPRETING = {aten._conj.default, aten._neg_view.default, aten.view.dtype}
 _OVERWRITING = {aten.copy_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default}
+_DRAWING = {aten.normal_.default, aten.bernoulli_.float, aten.exponential_.default}  # The draws depend on any gaps.
 
 
 def _stand_in(x: Tensor) -> Tensor:
@@ -79,6 +80,8 @@ def _on_copies(op: OpOverload, args: tuple, kwargs: dict) -> Any:
         copies[id(args[0])] = buffers.allocate(
             args[0].shape, layout.packed(args[0].shape), args[0].dtype, args[0].device
         )
+    elif op in _DRAWING and isinstance(x := args[0], Window):
+        copies[id(x)] = buffers.allocate(x.shape, layout.compact(x.shape, x.stride()), x.dtype, x.device)
 
     def read(x: Any) -> Any:
         if isinstance(x, wrappers.Wrapper) and x.dtype in dtypes.HELD and id(x) not in copies:
@@ -160,6 +163,8 @@ def reinterpreted(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
     with buffers.viewing(x):
         if args == (x.dtype,):
             return x.as_strided(x.shape, x.stride())
+        if op is aten.view.dtype:
+            dtypes.require_own_bits(x, *args)
         staging = torch.empty_like(x, device="cpu")
         return _wrap(op(staging, *args), wrappers.hosted(staging, x.device, (x.detach(), staging)))
 

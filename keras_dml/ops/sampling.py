@@ -15,7 +15,7 @@ from keras_dml.ops.elementwise import FLOATS
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import draws, transfer
+from keras_dml.tensors import draws, layout, transfer
 
 _NOTE = "The CPU's draws, uploaded."
 _MAX_COMPARISONS = 1 << 26
@@ -23,7 +23,8 @@ _RANK_STRIDE = 0x3C6EF35E  # Even, so that a key stays odd.
 
 
 def _fill(op: OpOverload, shape: Any, strides: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
-    return op(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"), *args, **kwargs)
+    filled = op(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"), *args, **kwargs)
+    return filled if layout.is_dense(shape, strides) else filled.clone()
 
 
 def _like(x: Tensor, op: OpOverload, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
@@ -33,7 +34,9 @@ def _like(x: Tensor, op: OpOverload, *args: Any, dtype: torch.dtype | None = Non
 
 
 def _in_place(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return x.copy_(_like(x, op, *args, **kwargs))
+    """The CPU draws otherwise for a tensor with gaps, so its stand-in has gaps too."""
+    strides = layout.compact(x.shape, x.stride())
+    return x.copy_(draws.drawn(functools.partial(_fill, op, x.shape, strides, x.dtype, *args, **kwargs), x.device))
 
 
 for _op in (

@@ -45,6 +45,12 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or mine == theirs for size, mine, theirs in zip(shape, strides, expected, strict=True))
 
 
+def compact(shape: Shape, strides: Shape) -> Shape:
+    """Strides in the same order that reach across little, and that leave gaps only if these do."""
+    step = 1 if is_dense(shape, strides) else 2
+    return tuple(step * each for each in packed(shape, memory_order(shape, strides)))
+
+
 def broadcast_strides(layout: Layout, shape: Shape) -> Shape:
     sizes, strides = layout
     return (0,) * (len(shape) - len(sizes)) + tuple(s if n > 1 else 0 for n, s in zip(sizes, strides, strict=True))

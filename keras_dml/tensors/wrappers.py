@@ -56,10 +56,6 @@ class Wrapper(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
 
-    def __deepcopy__(self, memo: dict) -> Tensor:
-        copy = self.detach().clone().requires_grad_(self.requires_grad)
-        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as any other tensor on the adapter is, so that the file opens without this package."""
         if isinstance(self, torch.nn.Parameter):

@@ -3,7 +3,8 @@
 import functools
 
 from keras_dml import patching
-from keras_dml.torch_patches import autocast, exiting, forking, inference_mode, serialization
+from keras_dml.torch_patches import autocast, exiting, forking, inference_mode
+from keras_dml.torch_patches.files import serialization
 
 
 @functools.cache

@@ -6,13 +6,11 @@ As on CUDA, the host cannot read from such an address. So it is no `int`, and ct
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from keras_dml.patching import Function, patch
-from keras_dml.runtime import native
-from keras_dml.runtime.adapters import LOCK
 from keras_dml.runtime.direct3d import private_layout
+from keras_dml.tensors import sharing
 from keras_dml.tensors.wrappers import Hosted, Window
 
 _WHY = "Libraries ask for it to tell which tensors share memory."
@@ -46,8 +44,7 @@ class Storage:
             host = x.host.untyped_storage()
             self._region = private_layout.Region(host.data_ptr(), 0, host.size())
         else:
-            with LOCK:
-                self._region = private_layout.region(self._root)
+            self._region = sharing.region(x)
 
     def data_ptr(self) -> Address:
         return Address(*self._region[:2])
@@ -80,8 +77,4 @@ def _typed_storage(original: Function, x: Tensor) -> Any:
 
 
 def _is_ours(x: Tensor) -> bool:
-    """A tensor that wraps another, as under `torch.func`, has no buffer of its own."""
-    if not native.is_dml(x):
-        return False
-    is_wrapper = torch._C._dispatch_keys(x).has(native.Key.Python) and not isinstance(x, Window | Hosted)
-    return not is_wrapper and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return isinstance(x, Window | Hosted) or sharing.has_buffer(x)

@@ -85,3 +85,16 @@ def test_checkpointing_repeats_a_mask(reentrant, device):
 )
 def test_draws_that_a_replay_could_not_repeat_are_not_recorded(step, reason, device):
     assert reason in recorded(step, WEIGHTS.to(device))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("name", ["normal_", "uniform_", "exponential_", "bernoulli_", "log_normal_", "cauchy_"])
+def test_a_tensor_with_gaps_gets_the_cpus_draws(name, start, device):
+    def filled(where):
+        torch.manual_seed(0)
+        x = torch.zeros(8, 12, device=where)
+        getattr(x[:, start::2], name)()
+        getattr(x.T[start:5], name)()
+        return x.cpu()
+
+    assert torch.equal(filled(device), filled("cpu"))

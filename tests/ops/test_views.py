@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -193,3 +194,30 @@ def test_reshaping_an_alias_in_place_leaves_the_original_alone(device, alias):
 def test_a_tensors_start_cannot_be_moved_in_place(device):
     with pytest.raises(NotImplementedError, match="Use as_strided"):
         torch.ones(6, device=device).as_strided_((2,), (2,), 1)
+
+
+@pytest.mark.parametrize("grow", [lambda x: x.resize_(3, 4), lambda x: torch.neg(x.new_ones(12), out=x.resize_(0))])
+def test_views_follow_a_tensor_that_grows(device, grow):
+    def function(x):
+        base = x.clone()
+        views = [base[:2], base[3:], base.view(2, 3).T, base.detach()]
+        grow(base).view(-1)[:6] += 10
+        views[1].mul_(2)
+        return base.view(-1)[:6], views
+
+    check(device, function, torch.arange(6.0))
+
+
+def test_a_view_grows_within_its_buffer(device):
+    check(device, lambda x: x[:2].resize_(5).add_(1), torch.arange(6.0))
+
+
+def test_float32s_bits_are_not_shown_for_bfloat16(device):
+    x = torch.tensor([1.0, -2.0], dtype=torch.bfloat16)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        held = x.to(device)
+    with pytest.raises(TypeError, match="bfloat16 as float32"):
+        held.view(torch.int16)
+    assert torch.equal(held.cpu().to(torch.bfloat16).view(torch.int16), x.view(torch.int16))
+    assert torch.equal(held.view(torch.int32).view(torch.int16).cpu(), x.float().view(torch.int16))

@@ -70,3 +70,37 @@ def test_pickle_and_copy(device):
     for other in (pickle.loads(pickle.dumps(x)), copy.copy(x), copy.deepcopy(x)):
         check(other, device)
         assert other.note == "kept"
+
+
+COPYING = {
+    "deepcopy": lambda views, device: copy.deepcopy(views),
+    "saving": lambda views, device: reload(views, weights_only=True),
+    "the older format": lambda views, device: reload(views, zipped=False, weights_only=True),
+    "through the CPU": lambda views, device: reload(
+        reload(views, map_location="cpu", weights_only=True), map_location=device, weights_only=True
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*has no complex64")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.complex64])
+@pytest.mark.parametrize("name", COPYING)
+def test_views_of_one_buffer_still_share_one(name, dtype, device):
+    values = VALUES.to(dtype)
+    x = values.to(device)
+    row, whole, turned, apart = COPYING[name]([x[1], x, x.t(), x.clone()], device)
+    row.copy_(torch.zeros(3, dtype=dtype))
+    changed = torch.stack([values[0], values[1] * 0])
+    check(whole, device, changed)
+    check(turned, device, changed.t())
+    check(apart, device, values)
+    check(x, device, values)
+
+
+def test_a_deep_copy_keeps_gradients_and_parameters(device):
+    x = VALUES.to(device)[1].requires_grad_()
+    x.sum().backward()
+    copied, parameter = copy.deepcopy([x, torch.nn.Parameter(x.detach())])
+    check(copied.grad, device, torch.ones(3))
+    check(parameter, device, VALUES[1])
+    assert copied.requires_grad and copied.is_leaf and isinstance(parameter, torch.nn.Parameter)

@@ -1,11 +1,13 @@
-"""Makes `torch.save` and `torch.load` work with tensors on an adapter.
+"""Makes `torch.save`, `torch.load` and `copy.deepcopy` work with tensors on an adapter.
 
 These tensors have no storage. torch pickles them as NumPy arrays, which `weights_only=True` refuses and which only
 a process with the same adapter can open, and `map_location=adapter` fails on every ordinary file.
 
 Here they are saved as CPU tensors with an attribute that names their device, and go to the adapter once rebuilt.
+As on the CPU, a view is saved with its whole buffer, and views of one buffer share one again when they are loaded.
 """
 
+import copy
 import io
 import os
 import pickle
@@ -20,13 +22,16 @@ from torch.multiprocessing import reductions
 
 from keras_dml import atomic_files
 from keras_dml.patching import Function, patch
-from keras_dml.runtime import adapters, processes
+from keras_dml.runtime import adapters, errors, processes
 from keras_dml.runtime.adapters import DEVICE_TYPE
-from keras_dml.tensors.wrappers import Hosted, Window
+from keras_dml.tensors import sharing, wrappers
+from keras_dml.tensors.wrappers import Hosted, Window, Wrapper
+from keras_dml.torch_patches.files import weights_only
 
 _SAVED_FROM = "_directml_device"  # On a tensor, in the file.
 _BOUND_FOR = "_directml_destination"  # On a CPU storage, during a load.
 _WANTED_ON = "_directml_location"  # The same, between the two passes over a legacy file.
+_COPIES = "_directml_copies"  # The same: its copies on other devices.
 
 
 class _Loading(threading.local):
@@ -35,7 +40,12 @@ class _Loading(threading.local):
     map_location: Any = None
 
 
+class _Saving(threading.local):
+    buffers: dict | None = None  # During `torch.save`, the CPU's copy of each buffer.
+
+
 _loading = _Loading()
+_saving = _Saving()
 
 
 def register() -> None:
@@ -48,8 +58,51 @@ def register() -> None:
 def _reduce(original: Function, tensor: Tensor, protocol: int) -> Any:
     if tensor.device.type != DEVICE_TYPE:
         return original(tensor, protocol)
-    rebuild, arguments = original(tensor.detach().cpu().requires_grad_(tensor.requires_grad), protocol)
+    rebuild, arguments = original(_on_host(tensor.detach()).requires_grad_(tensor.requires_grad), protocol)
     return torch._tensor._rebuild_from_type_v2, (rebuild, Tensor, arguments, {_SAVED_FROM: str(tensor.device)})
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """A CPU tensor with the same values. Within one `torch.save`, those of one buffer share a storage."""
+    if _saving.buffers is None or not tensor.numel():
+        return tensor.cpu()
+    if isinstance(tensor, Hosted):
+        return tensor.cpu() if tensor.origin or tensor.pairs else tensor.host.detach()
+    if not (isinstance(tensor, Window) or sharing.has_buffer(tensor)):
+        return tensor.cpu()
+    return _in_copy_of_buffer(tensor, Tensor.cpu, _saving.buffers)
+
+
+def _in_copy_of_buffer(tensor: Tensor, make_copy: Callable[[Tensor], Tensor], copies: dict) -> Tensor:
+    """The same view of a copy of its buffer. `copies` keeps each buffer alive, so that no other takes its place."""
+    key = sharing.region(tensor)
+    if key not in copies:
+        whole = sharing.whole(tensor)
+        copies[key] = whole, make_copy(whole)
+    return copies[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
+@patch(torch.serialization, "_save", "_legacy_save", why="Views of one buffer must share a storage in the file.")
+def _save_sharing(original: Function, *args: Any, **kwargs: Any) -> Any:
+    outer = _saving.buffers
+    _saving.buffers = {}
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _saving.buffers = outer
+
+
+def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A loaded CPU tensor on another device, where those of one storage share a buffer."""
+    storage = tensor.untyped_storage()
+    is_plain = tensor.is_cpu and tensor.numel() and not (tensor.is_conj() or tensor.is_neg())
+    if not is_plain or storage.nbytes() > errors.MAX_BYTES // 2:  # bfloat16 takes twice the room on an adapter.
+        return tensor.to(device)
+    copies = vars(storage).setdefault(_COPIES, {})
+    key = device, tensor.dtype
+    if key not in copies:
+        copies[key] = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0).to(device)
+    return copies[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
 @patch(torch, "save", why="It truncates the previous file before it reads the tensors, and may fail.", aliases="torch")
@@ -76,8 +129,8 @@ def _set_state(original: Function, tensor: Any, state: Any) -> Any:
     device = _returning_to(state.pop(_SAVED_FROM))
     if device is not None and _loading.legacy:
         _defer(tensor.untyped_storage(), str(device))
-    elif device is not None:
-        tensor = tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+    elif device is not None and device != tensor.device:
+        tensor = _on_device(tensor.detach(), device).requires_grad_(tensor.requires_grad)
     return original(tensor, state)
 
 
@@ -115,7 +168,7 @@ def _restore_storage(storage: Any, location: str) -> Any:
 def _rebuild_tensor(original: Callable[..., Tensor], storage: Any, *args: Any) -> Tensor:
     tensor = original(storage, *args)
     device = getattr(storage._untyped_storage, _BOUND_FOR, None)
-    return tensor if device is None else tensor.to(device)
+    return tensor if device is None else _on_device(tensor, device)
 
 
 @patch(torch.serialization, "_load", why="`map_location` outranks the adapter that a tensor was saved from.")
@@ -128,12 +181,12 @@ def _load(original: Function, file: Any, map_location: Any, *args: Any, **kwargs
 
 
 @patch(torch.serialization, "_legacy_load", why="This format fills its storages after it has rebuilt the tensors.")
-def _legacy_load(original: Function, file: Any, map_location: Any, *args: Any, **kwargs: Any) -> Any:
+def _legacy_load(original: Function, file: Any, map_location: Any, pickle_module: Any, **options: Any) -> Any:
     """Load on the CPU; then, if anything belongs on an adapter, go through the current format."""
     outer = _loading.legacy, _loading.wants_adapter, _loading.map_location
     _loading.legacy, _loading.wants_adapter, _loading.map_location = True, False, map_location
     try:
-        loaded = original(file, map_location, *args, **kwargs)
+        loaded = original(file, map_location, pickle_module, **options)
         if not _loading.wants_adapter:
             return loaded
     finally:
@@ -141,4 +194,30 @@ def _legacy_load(original: Function, file: Any, map_location: Any, *args: Any, *
     buffer = io.BytesIO()
     torch.save(loaded, buffer)
     buffer.seek(0)
-    return torch.load(buffer, weights_only=False)  # `loaded` has passed the caller's own check.
+    return torch.load(buffer, weights_only=weights_only.is_restricted(pickle_module))
+
+
+@patch(Tensor, "__deepcopy__", why="Copies of one buffer's views must share a buffer too.")
+def _deepcopy(original: Function, tensor: Tensor, memo: dict) -> Tensor:
+    is_ours = isinstance(tensor, Wrapper) or (type(tensor) is Tensor and sharing.has_buffer(tensor))
+    if not is_ours or not tensor.is_leaf or id(tensor) in memo:
+        return original(tensor, memo)
+    if isinstance(tensor, torch.nn.Parameter):  # On the CPU too, it gets memory of its own.
+        return torch.nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
+    result = memo[id(tensor)] = _copied(tensor.detach(), memo).requires_grad_(tensor.requires_grad)
+    if tensor.grad is not None:
+        result.grad = copy.deepcopy(tensor.grad, memo)
+    if not isinstance(tensor, Wrapper):  # A wrapper's attributes are its data.
+        vars(result).update(copy.deepcopy(vars(tensor), memo))
+    return result
+
+
+def _copied(tensor: Tensor, memo: dict) -> Tensor:
+    """A view of the copy of a tensor's buffer that one `deepcopy` makes."""
+    if not tensor.numel():
+        return tensor.clone()
+    if isinstance(tensor, Hosted):
+        if tensor.origin or tensor.pairs:
+            return tensor.clone()
+        return wrappers.hosted(copy.deepcopy(tensor.host.detach(), memo), tensor.device)
+    return _in_copy_of_buffer(tensor, Tensor.clone, memo)

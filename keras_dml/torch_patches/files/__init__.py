@@ -1,0 +1,1 @@
+"""Saving and loading: tensors of an adapter in files, and files from strangers."""
