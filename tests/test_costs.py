@@ -13,7 +13,7 @@ from keras_dml.cli.bench import models
 from keras_dml.keras_patches.training import logs
 from tests.scripts import run_script
 
-DISPATCHES = {"mlp": 120, "convnet": 142, "resnet20": 1000, "encoder": 1000, "gpt": 1000, "lstm": 2000}
+DISPATCHES = {"mlp": 122, "convnet": 147, "resnet20": 1000, "encoder": 1000, "gpt": 1000, "lstm": 2000}
 COPIES = 6  # A command list copies in the batch, its labels and the checks' verdicts, and out those and two logs.
 
 

@@ -140,7 +140,7 @@ def gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
         slope = add(mul(mul(add(-gate, 1), x), add(mul(square, 3 * _GELU_SCALE * _GELU_CUBE), _GELU_SCALE)), 1)
         return mul(mul(gate, grad), slope)
     scaled = x * math.sqrt(0.5)
-    bell = mul(mul(reusing.exp(reusing.neg(scaled * scaled)), x), math.sqrt(2 / math.pi))
+    bell = mul(mul(reusing.exp(mul(scaled * scaled, -1)), x), math.sqrt(2 / math.pi))
     return mul(add(mul(add(reusing.erf(scaled), bell), 0.5), 0.5), grad)
 
 
@@ -187,7 +187,8 @@ def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 @_formula(aten.log_sigmoid_forward.default)
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
-    return -_softplus(-x), (-x.abs()).exp()  # The second is what the CPU's backward kernel expects.
+    decay = (-x.abs()).exp()  # The CPU's backward kernel expects it.
+    return torch.fmin(x, x.new_zeros(())) - decay.log1p(), decay
 
 
 @_formula(aten.log_sigmoid_backward.default)

@@ -28,7 +28,7 @@ from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors import layout, memory
 from keras_dml.tensors.constants import Number
 
-_neg, _pow = primitive(aten.neg.out), primitive(aten.pow.Tensor_Tensor_out)
+_pow = primitive(aten.pow.Tensor_Tensor_out)
 _abs, _sign = primitive(aten.abs.out), primitive(aten.sgn.out)
 
 
@@ -40,7 +40,7 @@ def add(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
         if isinstance(alpha, complex) or (isinstance(alpha, float) and not dtype.is_floating_point):
             raise Unsupported("alpha does not suit the dtype")
         if not isinstance(b, Tensor):
-            b = b * alpha
+            b = (float(b) if dtype.is_floating_point and not b else b) * alpha  # The integer 0 has no sign.
         else:
             b = binary(multiply, b, alpha, torch.float32 if dtype is torch.float16 and alpha != -1 else dtype, device)
             if b.dtype is not dtype:
@@ -100,10 +100,10 @@ kernel(aten.mul_.Tensor)(_updating(multiply, mul))
 
 @kernel(aten.neg.default)
 def neg(x: Tensor) -> Tensor:
-    """The native kernel takes integers through float32."""
+    """A product: the native kernel takes integers through float32, and gives 0.0 for 0.0."""
     if x.dtype is torch.bool:
         raise Unsupported("bool cannot be negated")
-    return apply(_neg, x) if x.dtype in FLOATS else mul(x, -1)
+    return apply(multiply, x, constant(-1, x)) if x.dtype in FLOATS else mul(x, -1)
 
 
 @kernel(aten.abs.default, note="Narrow integers are widened, so that they wrap.")

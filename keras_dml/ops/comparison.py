@@ -167,12 +167,21 @@ kernel(aten.fmax.default, note="The native maximum.")(_extreme(greater, False))
 kernel(aten.fmin.default, note="The native minimum.")(_extreme(lesser, False))
 
 
+def _is_number(x: Operand) -> bool:
+    return isinstance(x, (int, float)) and not math.isnan(x)
+
+
 @kernel(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default)
 def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     """NaN is kept, and the bounds are held on the device."""
     if (low is None and high is None) or x.dtype is torch.bool:
         raise Unsupported("there is no bound, or the dtype is bool")
     result = x
+    if x.dtype in FLOATS and all(bound is None or _is_number(bound) for bound in (low, high)):
+        for is_beyond, bound in ((aten.lt, low), (aten.gt, high)):  # Selections keep NaN, and the sign of a zero.
+            if bound is not None:
+                result = select(is_beyond(result, bound), operand(bound, x.dtype, x.device), result)
+        return result
     for run, bound in ((greater, low), (lesser, high)):
         if bound is not None:
             dtype, device = promote(result, bound)

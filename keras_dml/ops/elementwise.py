@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch import fallback
-from keras_dml.runtime import adapters
+from keras_dml.runtime import adapters, native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors import buffers, constants, dtypes, layout, memory, wrappers
@@ -34,6 +34,7 @@ _DIRECT_CASTS = {
 # Where one operand is NaN, these two return the other.
 lesser, greater = primitive(aten.minimum.out), primitive(aten.maximum.out)
 multiply = primitive(aten.mul.out)
+from_zero = primitive(aten.neg.out)  # 0 - x, which is not -x for 0.0.
 equal = primitive(aten.eq.Tensor_out)
 logical_not = primitive(aten.logical_not.out)
 bitwise_and = primitive(aten.bitwise_and.Tensor_out)
@@ -124,14 +125,19 @@ def _to_half(x: Tensor, up: float, down: float) -> Tensor:
 
 
 def overflowing(result: Tensor) -> Tensor:
-    """A native kernel's sum or product. In a backward pass a float16 65504 becomes infinite, for loss scaling to see.
-
-    A forward pass is left alone: there -65504 is also the usual value of a mask.
-    """
-    if result.dtype is not torch.float16 or torch._C._current_graph_task_id() < 0:
+    """A native kernel's result, in which a float16 65504 becomes infinite: Direct3D stores that for a larger number."""
+    if result.dtype is not torch.float16:
         return result
     up = 2.0**128 / 65488  # Between the two largest float16 values.
     return _to_half(cast(result, torch.float32), up, (1 + 2**-20) / up)  # A little more, as the conversion truncates.
+
+
+@functools.cache
+def _saturates(device: torch.device) -> bool:
+    """Whether a float16 sum stops at 65504, as on an adapter that computes it in float32 and then converts it."""
+    with native.unrecorded():
+        large = constants.scalar(6e4, torch.float16, device)
+        return memory.fetch(apply(memory.add, large, large)).item() == torch.finfo(torch.float16).max
 
 
 def _sum_of_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -185,12 +191,14 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 def binary(run: Callable[..., Any], a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
     work = computing(dtype)
-    if work is torch.float16 and not (_fits_half(a) and _fits_half(b)):
+    if work is torch.float16 and (_saturates(device) or not (_fits_half(a) and _fits_half(b))):
         work = torch.float32
     elif work is not dtype:
         a, b = _wrapped(a, dtype), _wrapped(b, dtype)
     result = apply(run, operand(a, work, device), operand(b, work, device))
-    return cast(result if run in (lesser, greater) else overflowing(result), dtype)
+    if run not in (lesser, greater) and torch._C._current_graph_task_id() >= 0:
+        result = overflowing(result)  # Loss scaling must see an overflow, whatever a driver does in one kernel.
+    return cast(result, dtype)
 
 
 def _wrapped(x: Operand, dtype: torch.dtype) -> Operand:

@@ -1,6 +1,7 @@
 """Concatenating, padding, repeating, reversing and masking."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -69,7 +70,8 @@ def constant_pad(x: Tensor, pad: list[int], value: Number = 0) -> Tensor:
     if not any(map(any, amounts)):
         return result.read() if isinstance(result, wrappers.Window) else result.clone()
     result = cast(result, x.dtype)
-    if x.dtype.is_floating_point and x.dtype.itemsize < 8 and x.dim() <= layout.MAX_RANK and value == 0:
+    is_zero = value == 0 and math.copysign(1, value.real) > 0
+    if x.dtype.is_floating_point and x.dtype.itemsize < 8 and x.dim() <= layout.MAX_RANK and is_zero:
         order = layout.memory_order(result.shape, result.stride())
         padded = _pad(result.permute(order), [amount for axis in reversed(order) for amount in amounts[axis]], 0)
         return padded.permute([order.index(axis) for axis in range(x.dim())])

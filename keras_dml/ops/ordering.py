@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops.elementwise import apply, cast, computing, constant, lesser
+from keras_dml.ops.elementwise import apply, cast, computing, constant, lesser, select
 from keras_dml.ops.indexing import in_three, pick
-from keras_dml.ops.reductions import reversed_order
+from keras_dml.ops.reductions import largest_number, reversed_order
 from keras_dml.ops.wide import comparable
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
@@ -19,18 +19,22 @@ _argmax, _topk = primitive(aten.argmax.out), primitive(aten.topk.values)
 
 
 def _key(x: Tensor) -> Tensor:
-    """Values that the device orders as the CPU orders x."""
+    """Values that the device orders as the CPU orders x, NaN aside."""
     x = cast(x, torch.float32 if x.dtype is torch.float16 else computing(x.dtype))
-    if not x.is_floating_point():
-        return comparable(x)
-    if x.numel() > 1 << 20:  # One pass instead of three, at the price that NaN ties with infinity.
-        return apply(lesser, x, constant(math.inf, x))
-    return apply(lesser, x, constant(torch.finfo(x.dtype).max, x)).masked_fill(x.isnan(), math.inf)
+    return x if x.is_floating_point() else comparable(x)
+
+
+def _ranks(x: Tensor, is_largest: Tensor) -> Tensor:
+    """2 for NaN, 1 for the largest numbers, and 0 for the rest. No float is left over to stand for NaN itself."""
+    return select(x.isnan(), constant(2, x), cast(is_largest, x.dtype))
 
 
 def _place_of_largest(x: Tensor, dim: int) -> Tensor:
     """As int32, with the axis kept."""
-    rows = in_three(_key(x), dim)
+    key = _key(x)
+    if key.is_floating_point():
+        key = _ranks(key, key == largest_number(key, (dim,), keepdim=True))
+    rows = in_three(key, dim)
     places = buffers.empty((rows.shape[0], 1, rows.shape[2]), torch.int32, x.device)
     _argmax(rows, 1, True, out=places)
     return places.view(*x.shape[:dim], 1, *x.shape[dim + 1 :])
@@ -87,8 +91,13 @@ def topk(x: Tensor, count: int, dim: int = -1, largest: bool = True, is_sorted: 
 def _leading(x: Tensor, count: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
     if not x.dim() or not 0 < count <= x.shape[dim]:
         raise Unsupported("the tensor is a scalar, or k is out of range")
-    dim, key = layout.wrap_axis(dim, x.dim()), _key(x)
-    places = ordered(key + 0.0 if key.is_floating_point() else key, dim, count, largest)[1]  # -0.0 ties with 0.0.
+    dim = layout.wrap_axis(dim, x.dim())
+    key = _key(x)
+    if not key.is_floating_point():
+        places = ordered(key, dim, count, largest)[1]
+    else:  # NaN is sorted as infinity, and -0.0 as 0.0. A second sort, of ranks, then orders the infinite places.
+        values, places = ordered(apply(lesser, key, constant(math.inf, key)) + 0.0, dim, count, largest)
+        places = select(values == math.inf, ordered(_ranks(key, key == math.inf), dim, count, largest)[1], places)
     return pick(x, dim, places), cast(places, torch.int64)
 
 

@@ -58,6 +58,11 @@ def _images(x: Tensor) -> Tensor:
     return memory.contiguous(x).view(1, -1, *x.shape[-2:]) if x.dim() != 4 else memory.contiguous(x)
 
 
+def _keys(x: Tensor) -> Tensor:
+    """Images in x's order. The native search starts from the lowest float, so negative numbers are halved."""
+    return aten.leaky_relu(_images(x), 0.5)
+
+
 def _columns(x: Tensor) -> Tensor:
     """A volume as images whose rows are its planes."""
     return x.flatten(-2)
@@ -84,7 +89,7 @@ def _spread(grad: Tensor, x: Tensor, pool: Pool, with_padding: bool) -> Tensor:
 
 
 def _largest(x: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
-    """The maxima, NaN aside, and their places as int32."""
+    """The keys of the maxima, NaN aside, and their places as int32."""
     if len(pool.size) == 3:
         planes, within = _largest(x, pool.planes())
         values, places = _largest(_columns(planes), pool.depth())
@@ -96,9 +101,9 @@ def _largest(x: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
 
 
 def _native_largest(x: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
-    """The maxima in images, and their places counted across all planes, as int32."""
+    """The keys of the maxima in images, and their places counted across all planes, as int32."""
     values, places = (buffers.empty(pool.output(x), dtype, x.device) for dtype in (x.dtype, torch.int64))
-    _max(_images(x), *pool, [1, 1], False, out=_images(values), indices=_images(places))
+    _max(_keys(x), *pool, [1, 1], False, out=_images(values), indices=_images(places))
     return values, cast(places, torch.int32)  # Only their low halves have been written.
 
 
@@ -112,7 +117,7 @@ def _routed(grad: Tensor, x: Tensor, pool: Pool) -> Tensor:
         planes = _largest(x, pool.planes())[0]
         return _routed(_routed(_columns(grad), _columns(planes), pool.depth()).view(planes.shape), x, pool.planes())
     result, grad = buffers.empty(x.shape, x.dtype, x.device), _images(grad)
-    _max_backward(grad, _images(x), *pool, [1, 1], False, grad, grad_input=_images(result))
+    _max_backward(grad, _keys(x), *pool, [1, 1], False, grad, grad_input=_images(result))
     return result
 
 

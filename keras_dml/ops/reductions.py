@@ -21,6 +21,7 @@ from keras_dml.tensors.layout import Shape
 
 Dims = Sequence[int] | int | None
 _FEW_ROWS = 256
+_FEW_TERMS = 8  # A native sum of fewer may be -0.0. The CPU's starts from 0.0.
 _mean, _prod = primitive(aten.mean.out), primitive(aten.prod.int_out)
 _amax, _norm, _cumsum = primitive(aten.amax.out), primitive(aten.norm.out), primitive(aten.cumsum.out)
 
@@ -79,7 +80,10 @@ def total(x: Tensor, dims: Dims, keepdim: bool = False, dtype: torch.dtype | Non
         ones = constants.table("ones", x.device, lambda: torch.ones(1, _FEW_ROWS, dtype=x.dtype, device="cpu"))
         row = torch.mm(restride(ones, (1, len(x)), (len(x), 1)), x)
         return cast(row if keepdim else restride(row, x.shape[1:], (1,)), dtype)
-    return cast(reduce(sum_into, x, axes, keepdim), dtype)
+    result = reduce(sum_into, x, axes, keepdim)
+    if x.is_floating_point() and 1 < x.numel() < _FEW_TERMS * result.numel():
+        result = result + 0.0
+    return cast(result, dtype)
 
 
 @kernel(aten.nansum.default, note="Missing natively.")
@@ -127,13 +131,18 @@ def cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return cast(result.view(x.shape), dtype)
 
 
+def largest_number(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
+    """The native maximum of a plain tensor, which passes over NaN."""
+    return reduce(_amax, x, axes, keepdim)
+
+
 @kernel(aten.amax.default, note="NaN is kept.")
 def amax(x: Tensor, dims: Dims = (), keepdim: bool = False) -> Tensor:
     axes, wide = axes_of(x, dims), cast(x, computing(x.dtype))
-    result = comparable(reduce(_amax, comparable(wide), axes, keepdim))
+    result = comparable(largest_number(comparable(wide), axes, keepdim))
     if x.dtype is torch.int64:  # The native search starts from a value that is not the lowest in its own order.
         lowest = torch.iinfo(x.dtype).min
-        shifted = comparable(reduce(_amax, comparable(wide + lowest), axes, keepdim)) + lowest
+        shifted = comparable(largest_number(comparable(wide + lowest), axes, keepdim)) + lowest
         result = torch.where(result == lowest + 2**31, shifted, result)
     if x.is_floating_point():  # The sigmoid is finite for all but NaN, so this adds NaN or nothing.
         result = result + (total(wide.sigmoid(), axes, keepdim, torch.float32) * -0.0).to(x.dtype)
@@ -159,7 +168,7 @@ def _quantifier(every: bool) -> Callable[..., Tensor]:
         """The native kernel goes through the host."""
         truth = cast(x, torch.bool)
         if isinstance(dims, int) or dims is None or dims:
-            witnesses = reduce(_amax, cast(~truth if every else truth, torch.int32), axes_of(x, dims), keepdim)
+            witnesses = largest_number(cast(~truth if every else truth, torch.int32), axes_of(x, dims), keepdim)
             truth = witnesses == int(not every)
         return truth.to(torch.uint8 if x.dtype is torch.uint8 else torch.bool, copy=truth is x)
 

@@ -53,12 +53,15 @@ def _mapped(x: Tensor, maps: Sequence[Map], backward: bool) -> Tensor:
         x = take(x, axis, constants.table((linear, backward, "places"), x.device, places.flatten))
         if places.shape[1] > 1 or not bool((weights == 1).all()):
             factors = constants.table((linear, backward, "weights"), x.device, weights.clone)
-            x = in_float32(_weighted)(x, axis, factors)
+            x = in_float32(_weighted)(x, axis, factors, not bool(weights.all()))
     return x
 
 
-def _weighted(x: Tensor, axis: int, factors: Tensor) -> Tensor:
-    return (x.unflatten(axis, factors.shape) * factors.view(*factors.shape, *[1] * (x.dim() - 1 - axis))).sum(axis + 1)
+def _weighted(x: Tensor, axis: int, factors: Tensor, has_zeros: bool) -> Tensor:
+    """A weight of zero only fills its row, and must not make NaN of an infinity."""
+    spread = factors.view(*factors.shape, *[1] * (x.dim() - 1 - axis))
+    terms = x.unflatten(axis, factors.shape) * spread
+    return (terms.masked_fill(spread == 0, 0) if has_zeros else terms).sum(axis + 1)
 
 
 def _register(name: str, rank: int, maps: Callable[..., list[Map]], backward: Callable[..., list[Map]]) -> None:

@@ -34,7 +34,5 @@ def _reusing(op: OpOverload, into: OpOverload) -> Callable[..., Tensor]:
 
 
 add, mul, div = (_reusing(op.Tensor, op.out) for op in (aten.add, aten.mul, aten.div))
-neg, exp, erf, sqrt, sigmoid = (
-    _reusing(op.default, op.out) for op in (aten.neg, aten.exp, aten.erf, aten.sqrt, aten.sigmoid)
-)
+exp, erf, sqrt, sigmoid = (_reusing(op.default, op.out) for op in (aten.exp, aten.erf, aten.sqrt, aten.sigmoid))
 fmin = _reusing(aten.fmin.default, aten.minimum.out)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import bounds
-from keras_dml.ops.elementwise import Operand, cast
-from keras_dml.ops.indexing import Advanced, cropped, in_three, pick
+from keras_dml.ops.elementwise import Operand, cast, constant
+from keras_dml.ops.indexing import Advanced, cropped, in_three, pick, take
+from keras_dml.ops.ordering import ordered
 from keras_dml.ops.segments import summed_rows
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
@@ -26,6 +27,26 @@ def put(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return result
 
 
+def _with_last_values(index: Tensor, dim: int, size: int, source: Tensor) -> Tensor:
+    """`source`, in which every repeat of an index has the value of the last: the one that the CPU keeps.
+
+    The device writes in no fixed order. `index` has source's shape, or is a vector for its rows.
+    """
+    count = index.shape[dim]
+    if count == 1 or not source.stride(dim):
+        return source
+    rising, order = ordered(index, dim, count, descending=False)
+    unused = constant(size, index)
+    following = torch.cat([rising.narrow(dim, 1, count - 1), unused.expand(rising.narrow(dim, 0, 1).shape)], dim)
+    slots = unused.expand(*index.shape[:dim], size + 1, *index.shape[dim + 1 :])
+    last = pick(put(slots, dim, torch.where(rising == following, unused, rising), order), dim, index)
+    return pick(source, dim, last) if index.dim() == source.dim() else take(source, dim, last)
+
+
+def _overwritten(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return put(x, dim, index, _with_last_values(index, dim, x.shape[dim], source))
+
+
 def _added(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     outer, length, inner = layout.around(x.shape, dim)
     if index.shape[dim] == 1:  # No index can repeat.
@@ -43,7 +64,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bo
     dim = layout.wrap_axis(dim, x.dim())
     part = cropped(x, index.shape, dim)
     values = cropped(source, index.shape) if isinstance(source, Tensor) else x.new_full((), source).expand(index.shape)
-    result = (_added if accumulate else put)(
+    result = (_added if accumulate else _overwritten)(
         part, dim, bounds.index(index, x.shape[dim], "an index of scatter"), values
     )
     if part.shape == x.shape:
@@ -68,7 +89,7 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def _put_rows(table: Tensor, index: Tensor, rows: Tensor, accumulate: bool) -> Tensor:
     if accumulate:
         return table + summed_rows(index, rows, len(table))
-    return put(table, 0, index[:, None].expand(rows.shape), rows)
+    return put(table, 0, index[:, None].expand(rows.shape), _with_last_values(index, 0, len(table), rows))
 
 
 def _along(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
@@ -126,7 +147,7 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, 
     rows = grad.reshape(len(index), -1)
     if padding >= 0:
         rows = rows.masked_fill((index == padding)[:, None], 0)
-    return summed_rows(index, rows, count, finite=True)
+    return summed_rows(index, rows, count, by_products=True)
 
 
 @kernel(aten.scatter_reduce.two, note="Sums and means.")

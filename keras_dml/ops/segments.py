@@ -1,5 +1,7 @@
 """Adds up rows that share an index. DirectML has no atomic addition, so its own scatter keeps only one of them."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,22 +10,23 @@ from keras_dml.ops.indexing import take
 from keras_dml.ops.matmul import product
 from keras_dml.ops.ordering import ordered
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.tensors import buffers, constants, memory
+from keras_dml.tensors import buffers, constants, memory, wrappers
+
+_FALLING = 256.0  # More than a block has rows.
 
 
-def summed_rows(index: Tensor, rows: Tensor, count: int, finite: bool = False) -> Tensor:
+def summed_rows(index: Tensor, rows: Tensor, count: int, by_products: bool = False) -> Tensor:
     """A (count, width) matrix whose row i is the sum of the `rows` that have index i.
 
     The rows are sorted by index and cut into blocks. Each gets the total of its index within its block. Only a
     block's first and last index can occur in another block, so those two rows of each are summed again, as a far
     shorter problem. The work grows with the number of rows, plus `count`.
 
-    With `finite`, a block's totals are one matrix product. That is much faster, but spreads a NaN or an infinity
-    through its block.
+    With `by_products`, a block's totals are a matrix product, which is much faster for wide rows of floats.
     """
     dtype, device, width = rows.dtype, rows.device, rows.shape[1]
-    block = 128 if finite else 16
-    if not finite and rows.numel() * block > 1 << 28:
+    block = 128 if by_products else 16
+    if not by_products and rows.numel() * block > 1 << 28:
         raise Unsupported("summing this many rows would take too much device memory")
     rows = cast(rows, torch.float32 if dtype is torch.float16 else computing(dtype))
     if len(index) > block:
@@ -40,7 +43,7 @@ def summed_rows(index: Tensor, rows: Tensor, count: int, finite: bool = False) -
             rows = torch.cat([rows, zero.expand(spare, width)])
         blocks, values = index.reshape(-1, size), rows.reshape(-1, size, width)
         same = blocks[:, :, None] == blocks[:, None, :]
-        totals = product(same.float(), values) if finite else _masked_sum(same, values, zero)
+        totals = _multiplied_sum(same, values, zero) if by_products else _masked_sum(same, values, zero)
         parts.append(totals.reshape(-1, width))
         newest = buffers.empty(slots.shape, torch.int32, device)
         slots = memory.scatter(slots, 0, index, constants.iota(len(index), device, filled), out=newest)
@@ -54,3 +57,15 @@ def summed_rows(index: Tensor, rows: Tensor, count: int, finite: bool = False) -
 
 def _masked_sum(same: Tensor, values: Tensor, zero: Tensor) -> Tensor:
     return torch.where(same[..., None], values[:, None], zero).sum(2, dtype=values.dtype)
+
+
+def _multiplied_sum(same: Tensor, values: Tensor, zero: Tensor) -> Tensor:
+    """`_masked_sum` as a product. Zero times infinity is NaN, so only the finite values are multiplied.
+
+    The others are counted in further columns: +inf as 1, -inf as `_FALLING`, and NaN as both.
+    """
+    marks = torch.where(values < math.inf, zero, 1.0) + torch.where(values > -math.inf, zero, _FALLING)
+    both = torch.cat([torch.where(marks == 0, values, zero), marks], 2)
+    totals, counts = map(wrappers.plain, product(same.float(), both).chunk(2, 2))
+    falling = (counts * (1 / _FALLING)).floor() * _FALLING
+    return totals + torch.where(counts > falling, math.inf, zero) + torch.where(falling > 0, -math.inf, zero)

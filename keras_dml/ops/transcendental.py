@@ -7,7 +7,19 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops.elementwise import Operand, apply, cast, computing, floating, in_float32, operand, promote
+from keras_dml.ops.elementwise import (
+    Operand,
+    apply,
+    cast,
+    computing,
+    constant,
+    equal,
+    floating,
+    in_float32,
+    operand,
+    promote,
+    select,
+)
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors import memory
@@ -24,8 +36,16 @@ def _floating(name: str, function: Unary, note: str) -> None:
     kernel(getattr(aten, name).default, note=note)(in_float32(function, promoting=True))
 
 
-for _name in ("sqrt", "exp", "log", "sin", "cos", "tan", "tanh", "sigmoid", "erf"):
+for _name in ("sqrt", "exp", "log", "sin", "cos", "tan", "sigmoid"):
     _floating(_name, _native(_name), "Native, in float32.")
+
+
+def _keeping_zeros(function: Unary) -> Unary:
+    return lambda x: select(apply(equal, x, constant(0, x), dtype=torch.bool), x, function(x))
+
+
+for _name in ("tanh", "erf"):
+    _floating(_name, _keeping_zeros(_native(_name)), "Native, in float32. A zero keeps its sign.")
 
 _floating("rsqrt", lambda x: 1 / x.sqrt(), "A quotient: the native kernel is a power, and wrong for zeros.")
 _floating("log2", lambda x: x.log() / math.log(2), "A natural logarithm, scaled.")

@@ -26,7 +26,7 @@ def operators(graph):
 
 
 def test_it_prints_as_the_manual_shows(graph_of):
-    text = str(graph_of(lambda x, weight: (x * weight).tanh()))
+    text = str(graph_of(lambda x, weight: (x * weight).sigmoid()))
     assert f"```text\n{text}\n```" in (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8")
     assert "i0:float32[3, 2]@[1, 3]" in str(graph_of(lambda x, _: x.T.contiguous()))
 
@@ -58,22 +58,22 @@ def test_the_verifier(fault, graph_of, device):
 
 def test_a_step_whose_graph_is_invalid_is_refused(device, monkeypatch):
     monkeypatch.setattr(compiler, "PASSES", [FAULTS["holds nothing yet"]])
-    attempt = record(lambda given: [given[0].exp().tanh()], [torch.ones(2, device=device)], [])
+    attempt = record(lambda given: [given[0].exp().sigmoid()], [torch.ones(2, device=device)], [])
     assert "holds nothing yet" in attempt.finish(compiler.lower)
 
 
 @pytest.mark.parametrize(
     ("rewrite", "step", "before", "after"),
     [
-        (simplify.drop_dead, lambda x, s: [x.exp(), x.tanh()][1], "exp tanh", "tanh"),
-        (simplify.drop_dead, lambda x, s: [s.add_(s), x.tanh()][1], "add tanh", "add tanh"),
+        (simplify.drop_dead, lambda x, s: [x.exp(), x.sigmoid()][1], "exp sigmoid", "sigmoid"),
+        (simplify.drop_dead, lambda x, s: [s.add_(s), x.sigmoid()][1], "add sigmoid", "add sigmoid"),
         (simplify.drop_copies, lambda x, s: x.clone().exp(), "copy_from exp", "exp"),
         (simplify.drop_copies, lambda x, s: s.clone() * s.add_(s), "copy_from add mul", "copy_from add mul"),
         (simplify.fold_constants, lambda x, s: x * torch.ones_like(x).exp(), "copy_from exp mul", "mul"),
         (simplify.fold_constants, lambda x, s: x * s.exp(), "exp mul", "exp mul"),
         (simplify.share_results, lambda x, s: x.exp() * x.exp(), "exp exp mul", "exp mul"),
         (simplify.share_results, lambda x, s: s.exp() * s.add_(s).exp(), "exp add exp mul", "exp add exp mul"),
-        (simplify.store_directly, lambda x, s: s.copy_(s.tanh()) * x, "tanh copy_from mul", "tanh mul"),
+        (simplify.store_directly, lambda x, s: s.copy_(s.sigmoid()) * x, "sigmoid copy_from mul", "sigmoid mul"),
         (
             simplify.store_directly,
             lambda x, s: s.copy_(s.cumsum(0)) * x,
@@ -94,7 +94,7 @@ def test_a_pass(rewrite, step, before, after, graph_of):
 @pytest.mark.parametrize(("kept_bytes", "roles"), [(1 << 20, "kkkkt"), (0, "ttttt")])
 def test_the_memory_plan_reuses_what_is_dead(kept_bytes, roles, graph_of, monkeypatch):
     monkeypatch.setattr(memory_plan, "_SMALL", kept_bytes)
-    graph = graph_of(lambda x, _: x.exp().tanh().exp().tanh().exp())
+    graph = graph_of(lambda x, _: x.exp().sigmoid().exp().sigmoid().exp())
     text, targets = str(graph), [each.writes[0].buffer for each in verify(memory_plan.plan_memory(graph)).instructions]
     assert "".join(each.role.value for each in targets) == roles and len(set(targets)) == (3 if kept_bytes else 1)
     assert str(graph) == text

@@ -121,7 +121,7 @@ def test_resizing_state_is_refused(device, lower):
 def test_dead_repeated_and_constant_work_is_dropped(device, lower, counters):
     def step(state, x):
         x.exp()
-        return [x.clone().tanh() * x.tanh() + torch.ones(6, device=x.device).exp()]
+        return [x.clone().sigmoid() * x.sigmoid() + torch.ones(6, device=x.device).exp()]
 
     recording, x = compare(device, lower, step)
     keras_dml.synchronize()

@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.ops.fallbacks import has_float64
 
@@ -75,22 +75,6 @@ def assert_same(actual, expected, tolerance, held=True):
             torch.testing.assert_close(mine, theirs, **limits, msg=lambda text, name=name: f"{name}: {text}")
 
 
-def _widened(x):
-    return x.float() if x.dtype is torch.float16 else x
-
-
-def unsaturated(actual, expected, function, args, kwargs):
-    """Direct3D may give 65504 for a finite value that float16 cannot hold. That counts as infinity, but only there."""
-    for name in ("results", "gradients", "arguments"):
-        for n, (mine, theirs) in enumerate(zip(actual[name], expected[name], strict=False)):
-            if not (mine.dtype is theirs.dtype is torch.float16 and mine.shape == theirs.shape):
-                continue
-            if (saturated := theirs.isinf() & (mine == theirs.sign() * 65504)).any():
-                wide = tree_map_only(torch.Tensor, _widened, (args, kwargs))
-                actual[name][n] = theirs.where(saturated & evaluate(function, *wide, "cpu")[name][n].isfinite(), mine)
-    return actual
-
-
 def check(device, function, *args, layout="contiguous", tolerance=None, **kwargs):
     """`function` does on the adapter what it does on the CPU, or raises on both."""
     try:
@@ -105,4 +89,4 @@ def check(device, function, *args, layout="contiguous", tolerance=None, **kwargs
         half = any(x.dtype is torch.float16 for x in (*expected["results"], *expected["arguments"]))
         tolerance = TOLERANCE[torch.float16 if half else torch.float32]
     actual = evaluate(function, args, kwargs, device, layout)
-    assert_same(unsaturated(actual, expected, function, args, kwargs), expected, tolerance)
+    assert_same(actual, expected, tolerance)

@@ -91,3 +91,19 @@ def test_one_bad_index_among_any_number_raises_once(device, count, place):
     with pytest.raises(IndexError, match=r"outside \[0, 3\)"):
         later.cpu()
     assert (x.index_select(0, good.to(device)).cpu() == 1).all()
+
+
+OVERWRITING = {
+    "scatter": lambda x, index, rows: x.scatter(0, torch.stack([index, index.flip(0), index], 1), rows),
+    "scatter along the last axis": lambda x, index, rows: x.T.scatter(1, index.expand(3, -1), rows.T),
+    "index_put": lambda x, index, rows: x.index_put([index], rows),
+    "two indices": lambda x, index, rows: x.index_put([index, index % 3], rows[:, 0]),
+    "index_copy": lambda x, index, rows: x.index_copy(0, index, rows),
+}
+
+
+@pytest.mark.parametrize("count", [4, 300])
+@pytest.mark.parametrize("name", OVERWRITING)
+def test_the_last_of_a_repeated_index_is_kept(name, count, device):
+    index = torch.arange(count) * 3 % 6
+    check(device, OVERWRITING[name], torch.zeros(7, 3), index, torch.arange(count * 3.0).view(count, 3))

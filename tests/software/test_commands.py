@@ -42,7 +42,9 @@ FAULTS = {
         "no barrier",
     ),
     "two lists in one call": (
-        STEP + "first, commands = commands.close(), List(device); commands.bind(heap, signature);" + NEXT
+        STEP
+        + "first, commands = commands.close(), List(device); commands.bind(heap, signature);"
+        + NEXT
         + "lists = [first, commands.close()]; {} queue.submit(*lists)",
         "queue.submit(lists.pop(0));",
         "no barrier",

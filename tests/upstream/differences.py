@@ -97,7 +97,6 @@ EXPECTED = {
     "the CPU's kernel takes a strided operand for a contiguous one": """
         _softmax_backward_data:*:gapped,offset,inference-offset:0,1,2 _softmax_backward_data:*:permuted:1,2
         native_batch_norm,_native_batch_norm_legit:float32:out-offset:0,2,6""",
-    "the CPU draws in another order for a tensor with gaps": "normal.in_place:*:gapped,offset,*-offset:0,1",
     "dropout's masks are the device's own": """
         nn.functional.dropout:float16,float32:*:2,8,14,18 *.scaled_dot_product_attention:float32:*:1,3,5,7,9,11""",
     "as_strided_ cannot move a tensor's start, and raises": "as_strided:*:inplace:2",
@@ -106,9 +105,6 @@ EXPECTED = {
 # The samples whose values may differ from one adapter to the next, by reason. Their shapes and dtypes are compared.
 UNDETERMINED = {
     "the memory is uninitialized": "*empty* resize_*",
-    "an index is repeated, and either value is kept": """
-        index_put:float32:permuted,inplace:0 index_put:float16,*int*,bool:offset:0""",
-    "a step overflows float16, to infinity or to 65504": "nn.functional.soft_margin_loss:float16:*:2,3,4,5",
     "each side rounds scores in the hundreds to float16": "nn.functional.scaled_dot_product_attention:float16",
 }
 

@@ -9,7 +9,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map
 
-from tests.ops.comparing import LAYOUTS, TOLERANCE, assert_same, evaluate, tensors, unsaturated
+from tests.ops.comparing import LAYOUTS, TOLERANCE, assert_same, evaluate, tensors
 from tests.upstream.differences import TOLERANCES, is_undetermined, matching
 
 VARIANTS = ("inplace", "out", "inference")
@@ -90,7 +90,7 @@ def compare(name, dtype, device, modes, limit):
             if is_undetermined(label):
                 actual, expected = _blanked(actual), _blanked(expected)
             wider = [tolerance for entries, tolerance in TOLERANCES.items() if matching(entries, label)]
-            assert_same(unsaturated(actual, expected, *call), expected, max([usual, *wider]))
+            assert_same(actual, expected, max([usual, *wider]))
             found[label] = None
         except Exception as error:
             found[label] = f"{_describe(sample)}: {type(error).__name__} {' '.join(str(error).split())[:240]}"

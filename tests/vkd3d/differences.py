@@ -3,10 +3,7 @@
 import pytest
 
 KNOWN = {
-    "Direct3D converts to float16 toward zero, and a finite value overflows to 65504": [
-        "float32 to float16",
-        "overflow of a float16 matrix product",
-    ],
+    "Direct3D converts to float16 toward zero": ["float32 to float16"],
     "vkd3d or Mesa converts a float32 of 2^31 or more to the largest int64": [
         "float32 to int64",
         "large int64 quotient",

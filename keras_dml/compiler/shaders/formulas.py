@@ -90,7 +90,7 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
     "where": lambda condition, a, b: a.where(condition.op("ne", 0), b),
     "isnan": lambda x: _flag(_is_nan(x)),
     "isinf": lambda x: _flag(_magnitude(x).op("eq", _INFINITY)),
-    "neg": lambda x: x * -1 + 0,
+    "neg": lambda x: x * -1 + 0,  # As the primitive, it is 0 - x. The kernel for -x is a product.
     "sgn": lambda x: (_flag(x.op("gt", 0)) - _flag(x.op("lt", 0))).cast("sitofp", FLOAT),
     "exp": _exp,
     "log": lambda x: x.op("log2") * math.log(2),

@@ -11,6 +11,7 @@ from keras_dml.compiler.executors.command_list import operators
 from keras_dml.compiler.executors.command_list.executor import CommandList
 from keras_dml.compiler.graph import ALLOCATE, ON_HOST
 from keras_dml.compiler.record.recording import record
+from keras_dml.ops import elementwise
 from keras_dml.runtime import native
 
 UNARY = "abs ceil cos erf exp floor log neg round sign sigmoid sin sqrt tan tanh isnan isinf logical_not sum mean"
@@ -44,6 +45,7 @@ CASES = {
     "reductions": lambda x: [x.amax(1), x.prod(1), x.norm(dim=2), x.cumsum(3), x.sum((0, 2)), x.mT.mean(3)],
     "indices": lambda x: [x.gather(1, at := x.argmax(1, keepdim=True)), x.scatter(1, at, x), x[:, at.flatten()[:5]]],
     "activations": lambda x: [F.leaky_relu(x, 0.3), F.gelu(x), x.softmax(1), x.log_softmax(-1)],
+    "from zero": lambda x: [elementwise.apply(elementwise.from_zero, x)],
     "products": lambda x: [x @ x.mT, x[0, 0].T @ x[1, 1]],
     "batch norm": lambda x: [F.batch_norm(x, x[1, :, 0, 0], x[1, :, 1, 0].abs(), x[1, :, 2, 0], x[1, :, 3, 0])],
     "max pool": with_gradient(lambda x: F.max_pool2d(x, (3, 2), (2, 1), (1, 0))),

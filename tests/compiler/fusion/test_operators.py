@@ -136,7 +136,7 @@ def test_softmax(width, device):
 
 
 def test_a_graph_prints_its_kernels(device):
-    recording = check(lambda x: [(x + x[0]).tanh()], randn(2, 3).to(device))
+    recording = check(lambda x: [(x + x[0]).sigmoid()], randn(2, 3).to(device))
     assert str(recording.executable.graph).splitlines()[1:-1] == [
         "  t1:float32[6] = fused(i0:float32[6])",
         "    for i < 6:",
@@ -144,6 +144,6 @@ def test_a_graph_prints_its_kernels(device):
         "      x3 = i // 1 % 3",
         "      x4 = v0[x3]",
         "      x5 = add(x2, x4)",
-        "      x6 = tanh(x5)",
+        "      x6 = sigmoid(x5)",
         "      v1[i] = x6",
     ]

@@ -18,8 +18,9 @@ def decompose(graph: Graph) -> Graph:
     kept: list[Instruction] = []
     narrowed: dict[Buffer, Buffer] = {}
     known: dict[Buffer, dict[Hashable, Operand]] = {}  # The places of a buffer's maxima, until it changes.
+    sources: dict[Buffer, Buffer] = {}  # For a buffer of pooling keys, the one whose elements are in the same order.
     for each in graph.instructions:
-        each, steps = each.renamed(narrowed), _Steps(known)
+        each, steps = each.renamed(narrowed), _Steps(known, sources)
         if each.op in _RULES:
             _RULES[each.op](steps, *each.given, *each.writes)
         if steps.made and all(map(define, steps.made)):
@@ -31,14 +32,27 @@ def decompose(graph: Graph) -> Graph:
             kept.append(each)
         for x in each.writes:
             known.pop(x.buffer, None)
+            sources = {keys: source for keys, source in sources.items() if x.buffer not in (keys, source)}
+        sources |= _kept_order(each)
     return drop_dead(graph._replace(instructions=kept))
+
+
+def _kept_order(each: Instruction) -> dict[Buffer, Buffer]:
+    """The eager kernel pools a leaky ReLU of its input, which our own search for maxima can do without."""
+    if each.op is not aten.leaky_relu.out:
+        return {}
+    x, slope = each.given
+    (out,) = each.writes
+    is_whole = x[1:] == out[1:] and out.elements == out.buffer.size and x.buffer is not out.buffer
+    return {out.buffer: x.buffer} if is_whole and slope > 0 else {}
 
 
 class _Steps:
     """Those that may take one instruction's place."""
 
-    def __init__(self, known: dict[Buffer, dict[Hashable, Operand]]) -> None:
+    def __init__(self, known: dict[Buffer, dict[Hashable, Operand]], sources: dict[Buffer, Buffer]) -> None:
         self._known = known
+        self._sources = sources
         self.made: list[Instruction] = []
         self.found: list[tuple[Buffer, Hashable, Operand]] = []
         self.narrowed: dict[Buffer, Buffer] = {}
@@ -49,6 +63,7 @@ class _Steps:
         return out
 
     def places(self, x: Operand, pooled: Operand, *window: Any) -> Operand:
+        x = x._replace(buffer=self._sources.get(x.buffer, x.buffer))
         key = repr((x[1:], window))
         if not (places := self._known.get(x.buffer, {}).get(key)):
             places = self.add(windows.PLACES, x, *window, out=_new(x, pooled.shape, torch.int32))

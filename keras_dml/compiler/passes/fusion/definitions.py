@@ -143,7 +143,8 @@ def over(op: str, shape: Sequence[int], term: Callable[[At], Node], unrolled: in
     """The sum, the product or the maximum of the terms at all these coordinates."""
     if (extent := math.prod(shape)) <= unrolled:
         terms = (term([*map(indices.number, at)]) for at in itertools.product(*map(range, shape)))
-        return functools.reduce(functools.partial(apply, op), terms)
+        result = functools.reduce(functools.partial(apply, op), terms)
+        return apply(op, result, literal(0.0)) if op == "add" and result.is_float else result  # A sum is never -0.0.
     return expressions.reduce(op, term(indices.coordinates(indices.variable("j", extent), shape)), Team(extent))
 
 
