@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch import fallback
-from keras_dml.runtime import adapters, native
+from keras_dml.runtime import adapters
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors import buffers, constants, dtypes, layout, memory, wrappers
@@ -132,14 +132,6 @@ def overflowing(result: Tensor) -> Tensor:
     return _to_half(cast(result, torch.float32), up, (1 + 2**-20) / up)  # A little more, as the conversion truncates.
 
 
-@functools.cache
-def _saturates(device: torch.device) -> bool:
-    """Whether a float16 sum stops at 65504, as on an adapter that computes it in float32 and then converts it."""
-    with native.unrecorded():
-        large = constants.scalar(6e4, torch.float16, device)
-        return memory.fetch(apply(memory.add, large, large)).item() == torch.finfo(torch.float16).max
-
-
 def _sum_of_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
     def bits(kind: torch.dtype) -> Tensor:
         return constants.table(("bits", kind), x.device, lambda: (1 << torch.arange(8, device="cpu")).to(kind)[:, None])
@@ -191,7 +183,7 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 def binary(run: Callable[..., Any], a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
     work = computing(dtype)
-    if work is torch.float16 and (_saturates(device) or not (_fits_half(a) and _fits_half(b))):
+    if work is torch.float16 and not (_fits_half(a) and _fits_half(b)):
         work = torch.float32
     elif work is not dtype:
         a, b = _wrapped(a, dtype), _wrapped(b, dtype)

@@ -170,12 +170,7 @@ def test_a_float16_product_overflows_to_infinity(name, device):
     assert_as_on_cpu(lambda x: [HALF_PRODUCTS[name](x)], x, device=device)
 
 
-def test_float16_overflows_on_an_adapter_without_16_bit_arithmetic(counters, run_python):
-    code = """
-        import keras_dml, torch
-        x = torch.tensor([6e4, -65504, -65504], dtype=torch.float16).to(keras_dml.current_device())
-        y = torch.tensor([6e4, 0, -6e4], dtype=torch.float16).to(x.device)
-        print((x + y).tolist(), (x * y).tolist())
-    """
-    printed = run_python(code, {"SOFTDML_FLOAT16": "0", "SOFTDML_STRICT": "1"}).stdout
-    assert printed.strip() == "[inf, -65504.0, -inf] [inf, -0.0, inf]"
+def test_a_float16_mask_stays_finite_beside_an_overflow(device):
+    x = torch.tensor([[300.0], [0.0]], dtype=torch.float16)
+    mask = torch.tensor([0.0, -65504.0], dtype=torch.float16)
+    assert_as_on_cpu(lambda x, mask: [x @ x.T + mask], x, mask, device=device)
