@@ -48,8 +48,10 @@ def around(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_internal() -> bool:
     """Whether the write is part of a backward pass, or of a kernel."""
-    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
-    return torch._C._current_graph_task_id() >= 0 or any(name.startswith("keras_dml.ops.") for name in callers)
+    if torch._C._current_graph_task_id() >= 0:
+        return True
+    callers = traceback.walk_stack(sys._getframe(1))  # With its own frame, this would be a cycle that holds tensors.
+    return any(str(frame.f_globals.get("__name__")).startswith("keras_dml.ops.") for frame, _ in callers)
 
 
 def _may_last(x: Tensor) -> bool:

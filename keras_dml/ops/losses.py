@@ -102,6 +102,7 @@ def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None
 def binary_cross_entropy_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
 ) -> Tensor:
+    target = torch.fmax(target, constant(0, x)).clamp(max=1)  # The check has failed for any other, and `grad` is zero.
     result = (
         (x - target) / torch.fmax((1 - x) * x, constant(1e-12, x)) * (grad / x.numel() if reduction == MEAN else grad)
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 from keras_dml.compiler.record import tracer
 from keras_dml.patching import Function, patch, replace
 from keras_dml.runtime import native
-from keras_dml.tensors import rebinding, recipes, swapping
+from keras_dml.tensors import checks, rebinding, recipes, swapping
 from keras_dml.tensors.wrappers import Window, Wrapper
 from keras_dml.torch_patches import inference_mode, modules
 
@@ -25,6 +25,8 @@ def _is_plain(x: Any) -> bool:
 
 def _set_data(x: Tensor, value: Tensor) -> None:
     recipes.forget()
+    if x.requires_grad and native.is_dml(x):  # An update, as in `weight.data = weight.data - step`.
+        checks.settle(x.device)
     crosses = isinstance(value, Tensor) and modules.crosses(x.device, value.device)
     if x.is_leaf and (crosses or (type(x) is Window and _is_plain(value))):  # torch refuses both.
         moved = swapping.twin(x, value.detach())

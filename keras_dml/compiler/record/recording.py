@@ -19,9 +19,8 @@ from keras_dml.compiler.record.gradients import GradientEffects, Owner, get_grad
 from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT, Tape, version
 from keras_dml.compiler.verifier import InvalidGraph
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import LOCK
 from keras_dml.runtime.direct3d import private_layout
-from keras_dml.tensors import checks, draws, dtypes, rebinding
+from keras_dml.tensors import checks, draws, dtypes, rebinding, sharing
 from keras_dml.tensors.wrappers import Window
 
 Step = Callable[[Sequence[Tensor]], list[Any]]
@@ -59,7 +58,7 @@ class Recording:
 
     def accepts(self, arguments: Sequence[Tensor]) -> bool:
         """A window is read before the step begins, so it must not be a view of what the step changes."""
-        windows = [x.root for x in arguments if isinstance(x, Window)] if self.written else ()
+        windows = [x for x in arguments if isinstance(x, Window)] if self.written else ()
         return self.gradients.hold(arguments) and not (windows and _share_memory(windows, self.written))
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Any]:
@@ -82,8 +81,7 @@ class Recording:
 
 def _share_memory(some: Iterable[Tensor], others: Iterable[Tensor]) -> bool:
     try:
-        with LOCK:
-            return not set(map(private_layout.region, some)).isdisjoint(map(private_layout.region, others))
+        return not set(map(sharing.region, some)).isdisjoint(map(sharing.region, others))
     except private_layout.Refused:  # It cannot be told.
         return True
 
