@@ -35,7 +35,12 @@ def aliased(tape: Tape, tensors: Sequence[Tensor]) -> set[int]:
 
 
 def _overlap(views: Sequence[Tensor]) -> bool:
-    """Whether any two views of one buffer have an element in common. The halves of a split do not."""
+    """Whether any two views of one buffer have an element in common. The halves of a split do not.
+
+    A window comes back as a dense copy, so one that repeats an element counts too.
+    """
+    if any(isinstance(x, Window) and x.numel() > layout.span(x.shape, x.stride()) for x in views):
+        return True
     if len(views) == 1:
         return False
     reach = max(x.storage_offset() + layout.span(x.shape, x.stride()) for x in views)

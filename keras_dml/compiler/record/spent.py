@@ -30,9 +30,10 @@ class Spent(NamedTuple):
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Any]:
         outputs = self.recording(arguments)
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
         with torch.enable_grad():
             for place in self.places:
-                outputs[place] = _Freed.apply(_LEAF, [outputs[place]])
+                outputs[place] = _Freed.apply(leaf, [outputs[place]])
         return fill(self.template, outputs)
 
 
@@ -53,6 +54,3 @@ class _Freed(torch.autograd.Function):
             "Trying to backward through the graph a second time: the function that returned this tensor has already "
             "freed its saved values in a backward pass of its own. Specify retain_graph=True there, or detach() it."
         )
-
-
-_LEAF = torch.zeros((), device="cpu", requires_grad=True)

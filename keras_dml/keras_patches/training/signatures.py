@@ -99,12 +99,18 @@ class Arguments:
         self._is_call = is_call
         self._places: dict[int, int] = {}  # What is given twice is described by its first place, from 1.
         self.tensors: list[Tensor] = []
-        self.objects: tuple[Same, ...] = ()
-        self.data = mapped(self._admit, data)
-        self.layout = self._describe(self.data)
+        self._objects: list[Same] = []
+        self._data = mapped(self._admit, data)
+        self.layout = self._describe(self._data)
+        self.objects = tuple(self._objects)
         self.settings = settings()
         required = tuple([x.requires_grad for x in self.tensors])
         self.signature = Signature(self.layout, required, self.settings, self.objects)
+
+    @property
+    def data(self) -> Any:
+        """What the function is given. A step may take its batch apart, so it gets containers of its own."""
+        return self._data if self._is_call else self.rebuilt(iter(self.tensors))
 
     def _admit(self, x: Any) -> Any:
         if isinstance(x, Tensor) and not (self._is_call and isinstance(x, torch.nn.Parameter)):
@@ -131,8 +137,8 @@ class Arguments:
         if kind is dict:
             return kind, tuple([(name, type(name), self._describe(item)) for name, item in x.items()])
         if self._is_call and (isinstance(x, (*guards.PARTS, torch.nn.Parameter)) or callable(x)):
-            self.objects += (Same(x),)
-            return Same, self.objects[-1]
+            self._objects.append(Same(x))
+            return Same, len(self._objects) - 1
         if not isinstance(x, Tensor) or x.dtype not in dtypes.HELD or not x.numel():
             raise Unrecordable
         self.tensors.append(x)
@@ -141,32 +147,31 @@ class Arguments:
     def are_unchanged(self) -> bool:
         """Whether the call has left them as they were, but for their values and gradients."""
         try:
-            now = Arguments(self.data, is_call=True)
+            now = Arguments(self._data, is_call=True)
         except Unrecordable:
             return False
-        return now.layout == self.layout and all(map(operator.is_, now.tensors, self.tensors))
+        are_same = (now.layout, now.objects) == (self.layout, self.objects)
+        return are_same and all(map(operator.is_, now.tensors, self.tensors))
 
     def rebuilt(self, tensors: Iterator[Tensor]) -> Any:
         """The data as it was given, with other tensors."""
-        made: list[Any] = []
+        return self._build(self.layout, tensors, [])
 
-        def build(described: Any) -> Any:
-            if described is None or type(described) is int:
-                return described and made[described - 1]
-            kind, content = described
-            if kind in _CONSTANTS:
-                return content[0]
-            if kind is tuple:
-                return tuple(map(build, content))
-            new: Any = kind() if kind in _CONTAINERS else content.value if kind is Same else next(tensors)
-            made.append(new)
-            if kind is list:
-                new.extend(map(build, content))
-            elif kind is dict:
-                new.update((name, build(item)) for name, _, item in content)
-            return new
-
-        return build(self.layout)
+    def _build(self, described: Any, tensors: Iterator[Tensor], made: list[Any]) -> Any:
+        if described is None or type(described) is int:
+            return described and made[described - 1]
+        kind, content = described
+        if kind in _CONSTANTS:
+            return content[0]
+        if kind is tuple:
+            return tuple([self._build(item, tensors, made) for item in content])
+        new: Any = kind() if kind in _CONTAINERS else self.objects[content].value if kind is Same else next(tensors)
+        made.append(new)
+        if kind is list:
+            new.extend([self._build(item, tensors, made) for item in content])
+        elif kind is dict:
+            new.update({name: self._build(item, tensors, made) for name, _, item in content})
+        return new
 
 
 def settings() -> Hashable:

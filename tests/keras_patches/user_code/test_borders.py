@@ -1,7 +1,6 @@
 """All that can be seen at a call's border is as in eager: identity, aliasing, attributes and autograd's state.
 
-Each program is given a decorator, and runs with recording off and on. Its own decorator says what must have come of it:
-replays, or the reason for none.
+Each program runs with recording off and on. Its `outcome` is what must have come of it: replays, or a reason for none.
 """
 
 import copy
@@ -110,6 +109,19 @@ def test_fit_may_differentiate_by_its_batch():
     model = Field([keras.Input((4,)), layers.Dense(4, "tanh")])
     model.compile("sgd")
     model.fit(*np.random.randn(2, 12, 4), batch_size=2, shuffle=False, verbose=0)
+    return model.weights
+
+
+@outcome(REPLAYED)
+def test_a_step_may_take_its_batch_apart():
+    class Popping(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step((data.pop("x"), data.pop("y")))
+
+    model = Popping([keras.Input((4,)), layers.Dense(4)])
+    model.compile("sgd", "mse")
+    model._symbolic_build(data_batch=(new(), new()))
+    model.fit({"x": np.random.randn(12, 4), "y": np.random.randn(12, 4)}, batch_size=2, shuffle=False, verbose=0)
     return model.weights
 
 
