@@ -148,7 +148,7 @@ def _update(world, seen, a, b):
     world.optimizer.step()
 
 
-_ARITHMETIC = [_add, _add, _multiply, _project, _project, _project_by_a_sum, _use_the_table, _use_the_anchor, _look_up]
+_ARITHMETIC = [*[_add, _project, _project_by_a_sum] * 2, _multiply, _use_the_table, _use_the_anchor, _look_up]
 _ODD = [
     *(_add_a_transpose, _transpose, _repeat_a_row, _detach, _take_a_weight, _take_a_row_of_the_table),
     *(_with_gradients, _without_gradients, _compare_identities, _read_an_attribute, _set_an_attribute),
@@ -167,8 +167,8 @@ _AFTERWARDS = [
     *("second derivative", "write to a result", "update before backward"),
 ]
 _BETWEEN = [
-    *["update and clear"] * 3,
-    *("nothing", "clear", "fill with zeros", "halve the gradients", "hold the gradients", "write a weight"),
+    *["update and clear", "nothing"] * 3,
+    *("clear", "fill with zeros", "halve the gradients", "hold the gradients", "write a weight"),
 ]
 _CHANGES = ["rebind a weight", "freeze a weight", "change a number", "replace the anchor", "give a gradient"]
 
@@ -181,12 +181,12 @@ class Program:
         self.seed = seed
         self.is_model = draw.random() < 0.5
         body = [draw.choice(_ARITHMETIC) for _ in range(draw.randint(1, 3))]
-        for _ in range(draw.choice([0, 1, 1, 2, 2, 3])):
+        for _ in range(draw.choice([0, 0, 1, 1, 2, 3])):
             body.insert(draw.randint(0, len(body)), draw.choice(_ODD))
         if draw.random() < 0.25:  # A whole step, or a part of one.
             body = [_clear] * draw.randint(0, 1) + body + [_backward] + [_update] * draw.randint(0, 1)
         self.body = [(each, -draw.choice([1, 1, 2]), draw.randrange(8)) for each in body]
-        self.returned = [-1, *(-draw.randint(1, 4) for _ in range(draw.choice([0, 0, 1, 2])))]
+        self.returned = [-1, *(-draw.randint(1, 4) for _ in range(draw.choice([0, 0, 0, 1, 2])))]
         options = [_ARGUMENTS, _ARGUMENTS, [True] * 4 + [False], _AFTERWARDS, _BETWEEN, ["nothing"]]
         habits = [draw.choice(each) for each in options]
         self.rounds = [
