@@ -1,205 +1,262 @@
 """Notices when anything in Python that a model's step depends on has changed, and whether that includes user code.
 
-A recording has the model built in: rates, flags, lists, hooks, methods, which tensor is which variable. Before each
-replay these are compared, by identity and without a Python loop, with what they were. Data on the host is hashed.
+A recording has the model built in: rates, flags, lists, hooks, methods, which tensor is which variable. A snapshot
+walks all that by structure. What it cannot see into counts as user code, or is an obstacle to recording.
 """
 
-import argparse
-import collections
-import ctypes
 import dataclasses
 import functools
-import inspect
-import itertools
-import operator
 import types
-from collections.abc import Callable, Hashable, Iterable
+import weakref
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import keras
-import numpy as np
 import torch
-from keras.src.ops.node import Node
 from torch import Tensor
 
-from keras_dml.keras_patches.fast_paths import GLOBAL_HOOKS, KERAS, foreign_code
+from keras_dml.keras_patches.fast_paths import GLOBAL_HOOKS
+from keras_dml.keras_patches.training.state import arrays, bookkeeping, structure
+from keras_dml.keras_patches.training.state.baseline import TENSOR_STATE, Baseline
+from keras_dml.keras_patches.training.state.bookkeeping import DIRECT_CALL as DIRECT_CALL
+from keras_dml.keras_patches.training.state.kinds import PARTS as PARTS
+from keras_dml.keras_patches.training.state.kinds import TORCH_OPTIMIZERS, Kind
+from keras_dml.keras_patches.training.state.structure import Items
+from keras_dml.keras_patches.training.state.walk import Walk
+from keras_dml.keras_patches.training.user_code import libraries
 from keras_dml.runtime import native
-from keras_dml.tensors import dtypes, layout, rebinding
+from keras_dml.tensors import dtypes, rebinding, wrappers
 
-DIRECT_CALL = "_keras_dml_call"  # Where a model or an optimizer keeps its recorded calls.
-# They change as a model is used, or are replaced by tools that log it, and no step depends on them.
-_IGNORED = {
-    *("history", "stop_training", "stop_evaluating", "stop_predicting", "_initial_epoch", "_initial_step"),
-    *("train_function", "test_function", "predict_function", "_eval_epoch_iterator", "_compile_config"),
-    *("_losses", "_loss_ids", "_losses_override", "_inbound_nodes", "_outbound_nodes", "_keras_history", "_tracker"),
-    *("_compiled_trainable_state", "_build_shapes_dict", "_call_signature", "_auto_config", "_parent_path"),
-    *("_torch_params", "__slotnames__", "__init__", "compile", "fit", "evaluate", "predict", "save", "summary"),
-    DIRECT_CALL,
-}
-# torch's tables of hooks and submodules, which change only in place.
-_NEVER_REPLACED = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, (dict, set))}
-# These are looked into, and so is whatever can be called, such as a layer or a loss.
-_TORCH_OPTIMIZERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-PARTS = (keras.Variable, keras.Optimizer, keras.DTypePolicy, keras.random.SeedGenerator, *_TORCH_OPTIMIZERS)
-CONTAINERS = (list, set, dict, collections.deque)
-_SETTINGS = (types.SimpleNamespace, argparse.Namespace)
-PLAIN = (type(None), bool, int, float, str, torch.dtype)
-_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial, property, staticmethod, classmethod)
-_TENSOR_STATE = operator.attrgetter("_cdata", "requires_grad")
-_TENSOR_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 MAX_HOST_BYTES = 4 << 20
+_LONG = 1024  # A longer collection counts as an array on the host, of 8 bytes an item.
 _MAX_VERSIONS = 16
 
 
-def _is_keras(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in KERAS
+class Snapshot(Walk):
+    """One walk over everything that a model's steps can reach.
 
+    Two snapshots of one state have equal fingerprints. `holds` is quicker and stricter: it fails for an equal copy too.
+    An object that it cannot see into matters only if it is used: a logger that a layer merely holds is no obstacle.
+    """
 
-def is_watched(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] not in ("builtins", "torch", "abc", "typing")
-
-
-def _is_member(kind: type, name: str, value: Any) -> bool:
-    """Whether a class's attribute is a method, or a user's setting."""
-    return name not in _IGNORED and (isinstance(value, _FUNCTIONS) or not (_is_keras(kind) or name.startswith("__")))
-
-
-def host_bytes(x: np.ndarray | Tensor) -> bytes:
-    if isinstance(x, np.ndarray):
-        return x.tobytes()
-    return ctypes.string_at(x.data_ptr(), layout.span(x.shape, x.stride()) * x.element_size())
-
-
-class Snapshot:
-    """One walk over everything that a model's steps can reach. It keeps alive the objects whose ids it has noted."""
-
-    VOCABULARY = 1024  # A longer list or dictionary of strings is watched only for its length.
-
-    def __init__(self, root: Any) -> None:
-        self.user_code: str | None = None
+    def __init__(self, root: Any, guard: "Guard | None" = None, baseline: Baseline | None = None) -> None:
+        super().__init__(baseline or Baseline())
+        self._guard = guard and weakref.ref(guard)
+        self.user_code: str | None = None  # The name of the first thing that is not known to be Keras's own.
+        self.obstacle: str | None = None  # Why no recording could be guarded.
         self.off_device = False
         self.host_bytes = 0
         self.tensors: dict[int, Tensor] = {}
         self.layers: list[keras.Layer] = []
         self.torch_optimizers: list[Any] = []
-        self.owners: set[int] = set()  # The containers that are watched whole.
-        self._containers: list[Any] = []
-        self._readers: list[Callable[[], Iterable[Any]]] = []
-        self._on_host: list[Any] = []
-        self._seen: dict[int, Any] = {}
-        self._queue: list[Any] = []
-        described = self._walk(root)
+        self._fitting: dict[int, bool] = {}  # For each array, whether its contents are watched.
+        self._watched_bytes = 0
+        self._start(root)
+        self._finish()
+        if self.host_bytes > MAX_HOST_BYTES and any(isinstance(x, wrappers.Hosted) for x in self.tensors.values()):
+            self._block("large tensors of a dtype that the adapter lacks")
         self.rebinding = rebinding.Watch(self.tensors.values())
-        self._values, self._figures = self._read(), self._measure()
-        self.fingerprint = described, tuple(self._figures[-1])
+        self.fingerprint: Hashable = tuple(self._records)
 
-    def _walk(self, root: Any) -> Hashable:
-        return self._value((GLOBAL_HOOKS, root)), *(self._part(part) for part in self._queue)  # The queue grows.
+    @property
+    def guard(self) -> "Guard | None":
+        """The one that took it, if any."""
+        return self._guard() if self._guard else None
 
-    def _watch(self, container: Any, reader: Callable[[], Iterable[Any]] | None, is_whole: bool = True) -> None:
-        self._containers.append(container)
-        self._readers += [reader] if reader else []
-        self.owners.update([id(container)] * is_whole)
+    def holds(self, same: Callable[[Any, Any], bool] | None = None) -> bool:
+        return self.rebinding.holds and self._baseline.holds(same)
 
-    def _attributes(self, part: Any) -> list[str]:
-        if isinstance(part, type):
-            return [name for name, x in vars(part).items() if _is_member(part, name, x)]
-        return [x for x in vars(part) if x not in _IGNORED and not x.endswith("initializer")]
+    # What a walk over the user's code does otherwise.
 
-    def _attribute(self, owner: Any, name: str, value: Any) -> Hashable:
-        return self._value(value)
+    def _start(self, root: Any) -> None:
+        self._items(enumerate((*GLOBAL_HOOKS, root)))
 
-    def _part(self, part: Any) -> Hashable:
-        if isinstance(part, type):
-            return self._mapping(vars(part), self._attributes(part), part)
-        is_code = callable(part) or isinstance(part, PARTS)
-        if is_code and not _is_keras(type(part)):
-            self._found(type(part))
-        if isinstance(part, keras.Variable) and isinstance(value := part._value, Tensor):
-            self.off_device |= not native.is_dml(value) or value.dtype not in dtypes.HELD
-        if isinstance(part, keras.Layer):
-            self.layers.append(part)
-        if isinstance(part, _TORCH_OPTIMIZERS):
-            self.torch_optimizers.append(part)
-        if is_code:
-            self._queue += [kind for kind in type(part).__mro__ if is_watched(kind) and self._is_new(kind)]
-        return self._mapping(vars(part), self._attributes(part), part)
+    def _is_named(self, name: str) -> bool:
+        """Whether the user's code names this attribute."""
+        return False
 
-    def _mapping(self, mapping: Any, names: list[Any], owner: Any = None) -> Hashable:
-        """With an owner, it holds that one's attributes."""
-        watched = [name for name in names if name not in _NEVER_REPLACED]
-        self._watch(mapping, functools.partial(operator.itemgetter(watched[0], *watched), mapping) if watched else None)
-        if owner is not None:
-            return tuple([(name, self._attribute(owner, name, mapping[name])) for name in names])
-        self._value(tuple(name for name in names if isinstance(name, Tensor)))
-        return tuple([(id(name) if isinstance(name, Tensor) else name, self._value(mapping[name])) for name in names])
+    def _may_read(self, kind: Kind, name: str) -> bool:
+        """Whether a step may read this attribute of the object that is being visited."""
+        return self._is_used and kind.bookkeeping.may_read(name)
 
-    def _value(self, value: Any) -> Hashable:
-        if isinstance(value, PLAIN):
-            return value, type(value).__name__
-        if isinstance(value, CONTAINERS):
-            if not self._is_new(value):  # It may even hold itself.
-                return id(value)
-            if not value or (len(value) > self.VOCABULARY and isinstance(next(iter(value)), str)):
-                self._watch(value, None, not value)
-                return len(value)
-            if isinstance(value, dict):  # Keras lists a layer's variables for torch too, anew in every `fit`.
-                return self._mapping(value, [name for name in value if name != "_torch_params"])
-            self._watch(value, value.__iter__)
-        if isinstance(value, (*CONTAINERS, tuple)):
-            return tuple(map(self._value, value))
-        if isinstance(value, (Tensor, np.ndarray)):
-            return id(value), self._array(value)
-        if isinstance(value, Node):  # A functional model may pass constants and functions to an operation.
-            return self._value(tuple(value.arguments._flat_arguments))
-        if not isinstance(value, (type, keras.KerasTensor)) and self._is_new(value):
-            self._object(value)
-        return id(value)
+    def _attribute(self, name: str, value: Any, is_used: bool) -> Hashable:
+        return self._follow(name, value, is_used)
 
-    def _is_new(self, value: Any) -> bool:
-        is_new, self._seen[id(value)] = id(value) not in self._seen, value
-        return is_new
+    def _enters(self, kind: Kind) -> bool:
+        """Under `jit_compile=True`, an object that is neither data nor a part of the model keeps its state."""
+        return kind.is_part or (kind.is_known and not kind.is_users_own)
 
-    def _array(self, x: Tensor | np.ndarray) -> Hashable:
-        is_plain = isinstance(x, np.ndarray) or (
-            x.is_cpu and x.layout is torch.strided and not torch.nn.parameter.is_lazy(x)
-        )
-        if self._is_new(x) and is_plain:
-            self.host_bytes += x.nbytes
-            self._on_host += [x] if self.host_bytes <= MAX_HOST_BYTES else []
-        if isinstance(x, np.ndarray):
-            return x.shape
-        self.tensors[id(x)] = x
-        self._readers.append(functools.partial(_TENSOR_HOOKS, x))
-        return _TENSOR_STATE(x), self._value(_TENSOR_HOOKS(x))
+    def _unknown(self, value: Any) -> None:
+        """A step may use this, and the walk cannot tell all that it holds or does."""
+        self._found(value)
 
-    def _object(self, value: Any) -> None:
-        if isinstance(value, types.BuiltinFunctionType):  # One that is bound, such as a list's `append`, has effects.
-            self._found(None if value.__self__ is None or inspect.ismodule(value.__self__) else value)
-        elif isinstance(value, _FUNCTIONS):
-            self._found(foreign_code(value))
-            self._value(tuple(getattr(value, name, None) for name in ("__self__", "args", "keywords")))
-        elif callable(value) or isinstance(value, (*PARTS, *_SETTINGS)) or dataclasses.is_dataclass(value):
-            (self._queue.append if hasattr(value, "__dict__") else self._found)(value)
+    def _users_function(self, function: types.FunctionType) -> None:
+        self._found(function)
+
+    def _module(self, module: types.ModuleType) -> None:
+        if self._is_used and not str(vars(module).get("__name__")).startswith("keras."):
+            self._unknown(module)
+
+    # Objects.
 
     def _found(self, code: Any) -> None:
-        if code is not None and not self.user_code:
-            self.user_code = getattr(code, "__name__", type(code).__name__)
+        is_named = issubclass(type(code), (type, types.FunctionType, types.BuiltinFunctionType))
+        self.user_code = self.user_code or (code if is_named else type(code)).__name__
 
-    def _read(self) -> list[Any]:
-        return list(itertools.chain.from_iterable([read() for read in self._readers]))
+    def _block(self, what: str) -> None:
+        self.obstacle = self.obstacle or f"it uses {what}, which a replay could not follow"
 
-    def _measure(self) -> tuple[list, ...]:
-        on_host = [hash(host_bytes(x)) for x in self._on_host]
-        return list(map(len, self._containers)), list(map(_TENSOR_STATE, self.tensors.values())), on_host
+    def _attributes(self, kind: Kind, items: Items) -> None:
+        def token(name: str, x: Any) -> Hashable:
+            return self._attribute(name, x, (self._is_used and callable(x)) or self._may_read(kind, name))
 
-    def holds(self, same: Callable[[Any, Any], bool] = operator.is_) -> bool:
-        try:
-            return (
-                self.rebinding.holds and self._measure() == self._figures and all(map(same, self._read(), self._values))
-            )
-        except KeyError:
+        self._note(*[(name, structure.plain(x) or token(name, x)) for name, x in items])
+
+    def _namespace(self, namespace: dict[str, Any], skipped: Collection[str]) -> Items:
+        """Watch it, and give its attributes. A replay restores a layer's `_losses`, whoever reads them."""
+        skipped = {name for name in skipped if name == "_losses" or not self._is_named(name)}
+        self._baseline.add_dict(namespace, skipped)
+        return [item for item in list(dict.items(namespace)) if item[0] not in skipped]
+
+    def _visit(self, value: Any) -> None:
+        kind = self._kind(type(value))
+        if kind.is_constant:
+            return
+        if issubclass(type(value), type):
+            self._class(value)
+        elif issubclass(type(value), types.ModuleType):
+            self._module(value)
+        elif type(value) is types.FunctionType:
+            self._function(value)
+        elif libraries.is_native_function(value):
+            self._native_function(value)
+        elif self._enters(kind):
+            if self._is_used and not kind.is_known:
+                self._unknown(value)
+            self._object(value, kind)
+        elif self._is_used:
+            self._unknown(value)
+
+    def _object(self, value: Any, kind: Kind) -> None:
+        if self._is_first:
+            self._register(value, kind)
+        self._note(("__class__", self._follow("__class__", type(value), self._is_used and not kind.is_library)))
+        self._items(self._watch(value, kind), self._is_used or kind.is_tensor)
+        attributes = list(kind.structure.slots(value))
+        if kind.structure.has_dict and (namespace := structure.namespace(value)) is not value:
+            attributes += self._namespace(namespace, kind.bookkeeping.skipped(namespace))
+        if attributes:
+            self._attributes(kind, attributes)
+
+    def _watch(self, value: Any, kind: Kind) -> Items:
+        """Have all but its attributes compared before each replay, and give the items that are to be followed."""
+        if kind.is_tensor:
+            self._tensor(value)
+        elif kind.is_collection and not self._fits_collection(value, kind):
+            return ()
+        elif kind.is_dict:
+            skipped = bookkeeping.skipped_entries(value)
+            self._baseline.add_dict(value, skipped)
+            return [item for item in kind.structure.items(value) if item[0] not in skipped]
+        else:
+            self._baseline.add(value)
+        if not kind.is_array:
+            return kind.structure.items(value)
+        items = list(kind.structure.items(value)) if self._array(value) else []
+        self._seen[id(items)] = items  # An array of objects is compared by their ids.
+        return items
+
+    def _register(self, value: Any, kind: Kind) -> None:
+        if not kind.is_part:
+            return
+        if not bookkeeping.is_keras(type(value)) and kind.structure.base is object:
+            self._found(value)
+        if issubclass(type(value), keras.Variable) and isinstance(tensor := value._value, Tensor):
+            self.off_device |= not native.is_dml(tensor) or tensor.dtype not in dtypes.HELD
+        if issubclass(type(value), keras.Layer):
+            self.layers.append(value)
+        if issubclass(type(value), TORCH_OPTIMIZERS):
+            self.torch_optimizers.append(value)
+
+    # Data.
+
+    def _fits(self, value: Any, size: int) -> bool:
+        """Whether there is room to compare its contents before each replay."""
+        if id(value) not in self._fitting:
+            self.host_bytes += size
+            self._fitting[id(value)] = self._watched_bytes + size <= MAX_HOST_BYTES
+            self._watched_bytes += size * self._fitting[id(value)]
+        return self._fitting[id(value)]
+
+    def _measure(self, measure: Callable[[Any], Hashable], value: Any) -> None:
+        self._baseline.add_measure(functools.partial(measure, value))
+        self._note(("", hash(measure(value))))
+
+    def _fits_collection(self, value: Any, kind: Kind) -> bool:
+        length = kind.structure.base.__len__
+        if length(value) <= _LONG or self._fits(value, 8 * length(value)):
+            return True
+        self._measure(length, value)
+        return False
+
+    def _array(self, x: Any) -> bool:
+        """Watch data on the host. Gives whether all of it is watched."""
+        if (size := arrays.size(x)) is None:
+            self._block("an array or a tensor whose contents cannot be compared")
             return False
+        fits = self._fits(x, size)
+        self._measure(arrays.contents if fits else arrays.outline, x)
+        return fits
+
+    def _tensor(self, x: Tensor) -> None:
+        """One of a dtype that the adapter lacks has its data in an attribute, as a CPU tensor."""
+        self.tensors[id(x)] = x
+        self._baseline.add_tensor(x)
+        self._note(("", TENSOR_STATE(x)))
+        if arrays.is_on_host(x):
+            self._array(x)
+
+    # Code.
+
+    def _class(self, kind: type) -> None:
+        is_library = libraries.is_library_class(kind)
+        if self._is_used and not (libraries.is_harmless_class(kind) if is_library else structure.is_python(kind)):
+            self._unknown(kind)
+        if not is_library:
+            self._found(kind)
+        elif not bookkeeping.is_watched(kind):
+            return
+        self._baseline.add(kind)
+        self._items([("__class__", type(kind)), *enumerate(kind.__bases__)])
+        members = self._namespace(structure.namespace(kind), bookkeeping.skipped_members(kind))
+        self._note(*[(name, structure.plain(x) or self._member(self._kind(kind), name, x)) for name, x in members])
+
+    def _member(self, kind: Kind, name: str, value: Any) -> Hashable:
+        if not kind.is_state(name, value, self._is_named(name)):
+            return id(value)
+        is_implicit = self._is_used and name.startswith("__")
+        return self._attribute(name, value, is_implicit or self._may_read(kind, name))
+
+    def _function(self, function: types.FunctionType) -> None:
+        module = str(function.__globals__.get("__name__"))
+        vars(function)  # Python makes it when it is first asked for, which would pass for a change.
+        self._baseline.add(function)
+        self._note(("__code__", id(function.__code__)))
+        if not libraries.is_library(module):
+            return self._users_function(function)
+        if self._is_used and not libraries.is_harmless_function(function):
+            self._unknown(function)
+        if function.__closure__:  # It may wrap anything.
+            is_used = self._is_used and not module.startswith(libraries.PRIVATE_CLOSURES)
+            self._items(enumerate(function.__closure__), is_used)
+
+    def _native_function(self, function: Any) -> None:
+        if self._is_used and not libraries.is_harmless_function(function):
+            self._unknown(function)
+        owner = getattr(function, "__self__", None)
+        if owner is not None and not issubclass(type(owner), types.ModuleType):  # A list's `append` has effects.
+            self._found(function)
+            self._items([("__self__", owner)])
 
 
 @dataclasses.dataclass(eq=False)
@@ -211,6 +268,8 @@ class Version:
 
 
 class Guard:
+    """Tells which version a model is in. It walks the model again only when its last snapshot no longer holds."""
+
     def __init__(self, root: Any) -> None:
         self._root = root
         self._versions: dict[Hashable, Version] = {}
@@ -223,6 +282,10 @@ class Guard:
         return {x.device for x in self._now[0].tensors.values()} == {torch.device(device)}
 
     @property
+    def last_snapshot(self) -> Snapshot:
+        return (self._now or self.look())[0]
+
+    @property
     def last_version(self) -> Version:
         return (self._now or self.look())[1]
 
@@ -231,7 +294,8 @@ class Guard:
         if now is None or not now[0].holds():
             if before and not before[0].rebinding.holds:  # The same objects have other buffers.
                 self._versions.clear()
-            snapshot, versions = Snapshot(self._root), self._versions
+            snapshot = Snapshot(self._root, self)
+            versions = self._versions
             if version := versions.get(snapshot.fingerprint):
                 version.recurs |= before is not None and version is not before[1]
             now = self._now = snapshot, version or versions.setdefault(snapshot.fingerprint, Version())

@@ -152,6 +152,8 @@ class Replayed:
     def _obstacle(self, snapshot: Snapshot) -> str | None:
         if snapshot.off_device:
             return "some of its variables are not on the adapter"
+        if snapshot.obstacle:
+            return snapshot.obstacle
         if snapshot.host_bytes > guards.MAX_HOST_BYTES and self._mode == "auto":
             return "it holds large arrays on the host; compile with jit_compile=True if they do not change"
         if self._follows(snapshot) and not Trace.is_possible():

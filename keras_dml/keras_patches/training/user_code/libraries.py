@@ -1,7 +1,5 @@
 """Which of Python's things can be left out of a replay. Whatever is not named here is taken to have effects."""
 
-import collections
-import enum
 import functools
 import re
 import sys
@@ -13,10 +11,11 @@ import torch
 
 # Their code is not followed, so a call into them must be harmless by these lists.
 _LIBRARIES = {"keras", "keras_hub", "keras_dml", "torch", "torch_directml", "numpy", "optree", "ml_dtypes", "absl"}
-_LIBRARIES |= sys.stdlib_module_names - {"__main__"}
+_LIBRARIES |= {"typing_extensions", *sys.stdlib_module_names} - {"__main__"}
 _HARMLESS = re.compile(
     r"(keras|keras_hub|keras_dml|torch|numpy|optree|builtins|math|cmath|_?operator|itertools|_?functools"
-    r"|_?collections|contextlib|typing|copy|dataclasses|enum|_?abc|numbers|re|argparse|types|namedtuple_\w+)(\.|$)"
+    r"|_?collections|contextlib|typing|copy|dataclasses|enum|_?abc|numbers|re|argparse|types|array"
+    r"|typing_extensions|namedtuple_\w+)(\.|$)"
 )
 _BUT_NOT = re.compile(
     r"numpy\.(random|ctypeslib|testing)|keras_dml\.(activation|reporting|profiling|software|cuda|dispatch|runtime)"
@@ -29,15 +28,12 @@ _BUT_NOT = re.compile(
 _NAMES = """print input open exec eval globals locals id hash breakpoint __import__ dir help exit quit
     load loadtxt genfromtxt fromfile fromregex memmap save savez savez_compressed savetxt tofile dump save_weights
     load_weights summary export compile fit evaluate predict predict_on_batch train_on_batch test_on_batch
-    manual_seed data_ptr _version get_num_threads cache_clear cache_info"""
+    manual_seed data_ptr _version get_num_threads cache_clear cache_info __globals__ __closure__ __subclasses__"""
 WITH_EFFECTS = frozenset(_NAMES.split())
-_IMMUTABLE = (
-    *(bytes, complex, int, float, str, slice, range, enum.Enum, re.Pattern, types.EllipsisType, types.GenericAlias),
-    *(np.generic, np.dtype, np.finfo, np.iinfo, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
-    *(type(torch.empty(0, device="meta").device), types.NotImplementedType, types.MemberDescriptorType),
-    *(types.GetSetDescriptorType, type(vars(collections.namedtuple("Fields", "x"))["x"])),
-)
-_NATIVE_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.MemberDescriptorType)
+# Their wrappers' closures hold caches, modules and weak references of their own, on which no result depends.
+PRIVATE_CLOSURES = ("keras_dml", "keras_hub", "torch.optim")
+HEAP_TYPE = 1 << 9  # In a class's flags: it was made at run time.
+_CLASS_FACTORIES = ("types", "abc", "builtins", "dataclasses", "enum")
 _NATIVE_FUNCTIONS = (
     *(types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType, np.ufunc, type(np.sum)),
     *(torch._ops.OpOverload, torch._ops.OpOverloadPacket),
@@ -55,12 +51,15 @@ def is_harmless(module: Any) -> bool:
     return not is_library(module) or bool(_HARMLESS.match(module) and not _BUT_NOT.match(module))
 
 
-def is_immutable(value: Any) -> bool:
-    return isinstance(value, _IMMUTABLE) or type(value) is object
+def is_library_class(kind: type) -> bool:
+    """One that a program makes with `make_dataclass`, `ABCMeta` or `exec` claims to be the standard library's."""
+    if (module := kind.__module__) in _CLASS_FACTORIES and kind.__flags__ & HEAP_TYPE:
+        return vars(sys.modules[module]).get(kind.__name__) is kind
+    return is_library(module)
 
 
 def is_native_function(value: Any) -> bool:
-    return isinstance(value, _NATIVE_FUNCTIONS)
+    return issubclass(type(value), _NATIVE_FUNCTIONS)
 
 
 def is_harmless_function(function: Any) -> bool:
@@ -72,14 +71,6 @@ def is_harmless_function(function: Any) -> bool:
     return is_seen_through and is_harmless(module) and name not in WITH_EFFECTS and not sets
 
 
-def is_python(kind: type) -> bool:
-    """Whether a class adds no state but what is in its instances' dictionaries."""
-    members = vars(kind).values()
-    is_own = (isinstance(x, _NATIVE_MEMBERS) and x.__objclass__ is kind for x in members)
-    return not any(is_own) and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-
-
-def is_transparent(value: Any) -> bool:
-    """Whether all of an object's state can be watched, and all that its methods do is seen or harmless."""
-    kinds = [x for x in type(value).__mro__ if x not in (object, types.SimpleNamespace)]
-    return hasattr(value, "__dict__") and all(is_python(x) and is_harmless(x.__module__) for x in kinds)
+def is_harmless_class(kind: type) -> bool:
+    """For a library's."""
+    return is_harmless(kind.__module__) and kind.__name__ not in WITH_EFFECTS

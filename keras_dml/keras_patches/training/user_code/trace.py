@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import dis
 import gc
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -16,6 +17,7 @@ _FREE = {"LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLOSURE", "LOAD_CLAS
 _LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _ATTRIBUTES = {*_LOADS, "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _ANY_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple", "deepcopy"}
+_ANY_NAME |= {"__getattribute__", "__getstate__", "MATCH_CLASS", "format", "format_map"}
 
 
 class Chain(NamedTuple):
@@ -29,6 +31,7 @@ class Chain(NamedTuple):
 class Function:
     code: CodeType
     globals: dict[str, Any]
+    builtins: dict[str, Any]
     lines: set[int] = dataclasses.field(default_factory=set)
     chains: dict[Chain, None] = dataclasses.field(default_factory=dict)
 
@@ -38,11 +41,11 @@ class Function:
 
 
 @contextlib.contextmanager
-def _tracing(on_call: Callable[[FrameType], Any]) -> Iterator[None]:
+def _tracing(on_call: Callable[..., Any]) -> Iterator[None]:
     """The garbage collector waits, as it runs code that is no part of the step: JAX's callback, for one."""
     previous, collects = sys.gettrace(), gc.isenabled()
     gc.disable()
-    sys.settrace(lambda frame, *_: None if libraries.is_library(frame.f_globals.get("__name__")) else on_call(frame))
+    sys.settrace(on_call)
     try:
         yield
     finally:
@@ -54,8 +57,9 @@ def _tracing(on_call: Callable[[FrameType], Any]) -> Iterator[None]:
 def forbidden() -> contextlib.AbstractContextManager[None]:
     """A block that fails where it would enter the user's code."""
 
-    def refuse(frame: FrameType) -> None:
-        raise RuntimeError(f"it runs code of yours, at {frame.f_code.co_filename}:{frame.f_code.co_firstlineno}")
+    def refuse(frame: FrameType, *_: Any) -> None:
+        if not libraries.is_library(frame.f_globals.get("__name__")):
+            raise RuntimeError(f"it runs code of yours, at {frame.f_code.co_filename}:{frame.f_code.co_firstlineno}")
 
     return _tracing(refuse)
 
@@ -65,6 +69,8 @@ class Trace:
         self.functions: dict[tuple[int, int], Function] = {}
         self.attributes: set[str] = set()  # And strings, which may become attributes.
         self.called: set[str] = set()  # Those attributes that are read or called by name.
+        self.library_names: set[str] = set()  # The attributes that the libraries' code may have read.
+        self._library_code: dict[int, CodeType] = {}
         self.imports: set[str] = set()
         self.places: dict[str, str] = {}  # For each name, a file and a line that uses it.
 
@@ -79,20 +85,28 @@ class Trace:
             yield
         for function in self.functions.values():
             self._read(function)
+        self.library_names.update(*(code.co_names for code in self._library_code.values()))
 
-    def _on_call(self, frame: FrameType) -> Function:
+    def _on_call(self, frame: FrameType, *_: Any) -> Function | None:
+        if libraries.is_library(module := str(frame.f_globals.get("__name__"))):
+            if not module.startswith("keras_dml"):
+                self._library_code[id(frame.f_code)] = frame.f_code
+            return None
         key = id(frame.f_code), id(frame.f_globals)
-        return self.functions.get(key) or self.functions.setdefault(key, Function(frame.f_code, frame.f_globals))
+        if key not in self.functions:
+            self.functions[key] = Function(frame.f_code, frame.f_globals, frame.f_builtins)
+        return self.functions[key]
 
     def _read(self, function: Function) -> None:
         code = function.code
         lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
         chains: list[tuple[bool, list[str]]] = []
         is_open = False  # Whether the last chain's value is what the next instruction takes.
-        for each in dis.get_instructions(code):
+        instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG" or x.is_jump_target]
+        for at, each in enumerate(instructions):
             line, op, name = lines.get(each.offset), each.opname, each.argval
-            if op == "EXTENDED_ARG" or (line is not None and line not in function.lines):
-                is_open &= op == "EXTENDED_ARG" and not each.is_jump_target
+            if line is not None and line not in function.lines:
+                is_open = False
                 continue
             is_open &= op in _LOADS and not each.is_jump_target
             if is_open:
@@ -100,13 +114,20 @@ class Trace:
             elif is_open := op in _GLOBAL or (op in _FREE and name in code.co_freevars):
                 chains.append((op in _GLOBAL, [name]))
             elif op == "IMPORT_NAME":
-                self.imports.add(name)
+                self._import(function, name, instructions[at - 2].argval)
+            elif op == "MATCH_CLASS":
+                name = op
             elif op not in _ATTRIBUTES and (op != "LOAD_CONST" or not isinstance(name, str)):
                 continue
             self.places.setdefault(name, f"{code.co_filename}:{line or code.co_firstlineno}")
             self.attributes.update([name] * (op in _ATTRIBUTES or op == "LOAD_CONST"))
             self.called.update([name] * (op in _LOADS))
         function.chains = {Chain(is_global, tuple(names)): None for is_global, names in chains}
+
+    def _import(self, function: Function, name: str, level: int) -> None:
+        with contextlib.suppress(ImportError):  # Then the step's own import has failed too.
+            name = importlib.util.resolve_name("." * level + name, function.globals.get("__package__"))
+            self.imports.update([name] if level else [name, name.partition(".")[0]])
 
     @property
     def is_dynamic(self) -> bool:

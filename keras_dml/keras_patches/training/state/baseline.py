@@ -1,0 +1,100 @@
+"""The quick test before each replay: whether some objects still refer to the very same things."""
+
+import ctypes
+import gc
+import itertools
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor
+
+MISSING = object()
+_BOUNDARY = (object(),)  # Without it, an item could move unseen from the end of one list to the start of the next.
+_TENSOR_REFERENCES = operator.attrgetter("__class__", "__dict__", "_backward_hooks", "_post_accumulate_grad_hooks")
+TENSOR_STATE = operator.attrgetter("_cdata", "requires_grad")
+_joined = itertools.chain.from_iterable
+
+
+def _addresses(objects: tuple) -> bytes:
+    """Their ids. Comparing these is ten times as fast as `is` on each pair."""
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
+
+
+class Baseline:
+    """Add what is to be watched, and call `freeze`. From then on it keeps all of that alive, so that no id is reused.
+
+    It asks the garbage collector what an object refers to. That needs no loop in Python and runs none of the object's
+    methods, and it covers its class, its slots, the identity of its `__dict__`, and its items in their order.
+    What another baseline watches, which is compared anyway, is left to that one.
+    """
+
+    def __init__(self, other: "Baseline | None" = None) -> None:
+        self._watched: dict[int, frozenset[str]] = dict(other._watched) if other else {}  # With the skipped names.
+        self._objects: list[Any] = []
+        self._keys: list[Collection[Any]] = []  # The collector leaves out keys that are strings.
+        self._values: list[Collection[Any]] = []  # Of the dictionaries that are watched only in part.
+        self._is_watched: list[bool] = []
+        self._namespaces: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._tensors: list[Tensor] = []
+        self._measures: list[Callable[[], Any]] = []
+
+    def _is_new(self, value: Any, skipped: frozenset[str] = frozenset()) -> bool:
+        if id(value) in self._watched and self._watched[id(value)] <= skipped:
+            return False
+        self._watched[id(value)] = skipped
+        return True
+
+    def add(self, value: Any) -> None:
+        if self._is_new(value):
+            self._objects += value, _BOUNDARY
+
+    def add_dict(self, mapping: dict[Any, Any], skipped: Collection[str]) -> None:
+        if not self._is_new(mapping, frozenset(skipped)):
+            return
+        self._keys.append(dict.keys(mapping))
+        if skipped:
+            self._values.append(dict.values(mapping))
+            self._is_watched += [name not in skipped for name in dict.keys(mapping)]
+        else:
+            self._objects += mapping, _BOUNDARY
+
+    def add_variable(self, namespace: dict[str, Any], name: str) -> Any:
+        """Watch one name, and give its value or `MISSING`."""
+        self._namespaces.append(namespace)
+        self._names.append(name)
+        return dict.get(namespace, name, MISSING)
+
+    def add_tensor(self, x: Tensor) -> None:
+        if self._is_new(x):
+            self._tensors.append(x)
+
+    def add_measure(self, measure: Callable[[], Any]) -> None:
+        """For what is compared by value."""
+        self._measures.append(measure)
+
+    def freeze(self) -> None:
+        self._references = self._read_references()
+        self._addresses = _addresses(self._references)
+        self._figures = self._read_figures()
+
+    def _read_references(self) -> tuple:
+        found = gc.get_referents(*self._objects)
+        found += itertools.compress(_joined(self._values), self._is_watched)
+        found += _joined(self._keys)
+        found += map(dict.get, self._namespaces, self._names, itertools.repeat(MISSING))
+        found += _joined(map(_TENSOR_REFERENCES, self._tensors))
+        return tuple(found)
+
+    def _read_figures(self) -> list[Any]:
+        return [*map(TENSOR_STATE, self._tensors), *[measure() for measure in self._measures]]
+
+    def holds(self, same: Callable[[Any, Any], bool] | None = None) -> bool:
+        """`same` is a looser test than identity, of a new reference and the old one."""
+        references = self._read_references()
+        if _addresses(references) != self._addresses and not (
+            same and len(references) == len(self._references) and all(map(same, references, self._references))
+        ):
+            return False
+        return self._read_figures() == self._figures
