@@ -136,6 +136,25 @@ def test_an_array_that_is_changed_in_place():
     check(job)
 
 
+@pytest.mark.parametrize("name", ["schedule", "constraint", "regularizer"])
+def test_an_object_that_only_keras_reads(name):
+    def job(**mode):
+        schedule = keras.optimizers.schedules.PiecewiseConstantDecay([99], [0.1, 0.1])
+        constraint = keras.constraints.MaxNorm(9)
+        regularizer = keras.regularizers.L2(0.01)
+        model = build(layers.Dense(4, kernel_constraint=constraint, kernel_regularizer=regularizer))
+        model.compile(keras.optimizers.SGD(schedule), "mse", **mode)
+        changes = {
+            "schedule": (schedule, "values", [0.5, 0.5]),
+            "constraint": (constraint, "max_value", 0.1),
+            "regularizer": (regularizer, "l2", 0.5),
+        }
+        return model, lambda: setattr(*changes[name])
+
+    model, reason = check(job)
+    assert reason is None and model.train_function.replays >= 4
+
+
 def test_an_array_in_a_functional_graph():
     def job(**mode):
         factors, x = np.ones(2, "float32"), keras.Input((4,))

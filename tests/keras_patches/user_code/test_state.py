@@ -743,7 +743,8 @@ def test_a_change_anywhere_in_a_random_nest(seed):
     choices = random.Random(seed)
     holders = [*HOLDERS, *(functools.partial(each, name=choices.choice(NAMES)) for each in OWNERS)]
     plan = [*choices.choices(holders, k=choices.randint(1, 4)), choices.choice(LEAVES)]
-    level, is_in_layer = choices.randrange(len(plan)), choices.random() < 0.5
+    level = choices.randrange(len(plan))
+    is_in_layer = choices.random() < 0.5
 
     def make():
         held, read, changes = nest(plan, 1)
