@@ -23,6 +23,7 @@ from keras import layers, ops
 
 import keras_dml
 from keras_dml.keras_patches.training import guards
+from keras_dml.keras_patches.training.state import bookkeeping
 from tests.training import arrays, assert_equal
 
 pytestmark = [pytest.mark.keras, pytest.mark.filterwarnings("ignore:.*(runs on the CPU|Sparse CSR|nested tensors)")]
@@ -575,7 +576,8 @@ def test_a_snapshot_takes_any_depth_and_a_dead_proxy():
 
 
 def test_a_method_that_a_package_adds_to_torch_is_no_user_code(monkeypatch):
-    monkeypatch.setattr(torch.nn.Module, "my_helper", lambda self: None, raising=False)
+    monkeypatch.setattr(torch.nn.Module, "my_helper", lambda self: self.my_helper(), raising=False)
+    bookkeeping._names_in.cache_clear()
     assert guards.Snapshot(layers.Dense(1)).user_code is None
     monkeypatch.setattr(torch.nn.Module, "_call_impl", lambda self: None)
     assert guards.Snapshot(layers.Dense(1)).user_code == "<lambda>"

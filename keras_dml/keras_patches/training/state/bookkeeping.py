@@ -14,6 +14,7 @@ from keras.src.utils.tracking import Tracker
 
 from keras_dml.keras_patches.fast_paths import KERAS
 from keras_dml.keras_patches.training.state import structure
+from keras_dml.keras_patches.training.user_code import libraries
 from keras_dml.tensors import wrappers
 
 DIRECT_CALL = "_keras_dml_call"  # Where a model or an optimizer keeps its recorded calls.
@@ -44,11 +45,13 @@ def is_watched(kind: type) -> bool:
 
 
 def _codes(member: Any) -> Iterator[types.CodeType]:
+    """The libraries' own code in a member of a class."""
     if type(member) is property:
         for each in (member.fget, member.fset):
             yield from _codes(each)
     elif type(member) is types.FunctionType:
-        yield from _codes(member.__code__)
+        if libraries.is_library(member.__globals__.get("__name__")):
+            yield from _codes(member.__code__)
         yield from _codes(vars(member).get("__wrapped__"))
     elif type(member) is types.CodeType:
         yield member
