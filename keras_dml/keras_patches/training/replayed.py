@@ -211,7 +211,9 @@ class Replayed:
         own, version = self.guard.look()
         before: Any = outside.snapshot if outside else own
         earlier = self._recordings.get((arguments.signature, version))
-        obstacle = outside and (before.obstacle + _OR_ELSE if before.obstacle else self._obstacle(before))
+        obstacle = outside and self._obstacle(before)
+        if isinstance(before, Reach) and before.obstacle:
+            obstacle = before.obstacle + _OR_ELSE
         if any(id(x) in before.tensors or (earlier and id(x) in earlier.reachable) for x in arguments.tensors):
             obstacle = obstacle or "one of its arguments is a tensor that it also reaches in another way"
         if obstacle:
@@ -254,7 +256,7 @@ class Replayed:
             self._explain(recording)
             return results
         reachable = after.tensors | {id(x): x for x in attempt.tape.state()}
-        is_unseen = has_user_code and not (outside and not getattr(after, '_reach', after).obstacle)
+        is_unseen = has_user_code and not (outside and after.is_complete)
         suspects = {
             place: weakref.ref(x)
             for place, x in enumerate(arguments.tensors)

@@ -43,6 +43,7 @@ class Reach(Snapshot):
             self._block(self._located(((), name)) or name)
         if self.host_bytes > guards.MAX_HOST_BYTES:
             self._block("large arrays on the host")
+        self.is_complete = self.obstacle is None  # Whether the step can get at no tensor but these.
 
     def holds(self, same: Callable[[Any, Any], bool] | None = None) -> bool:
         guard = self._known.guard
@@ -169,6 +170,7 @@ class Models(Snapshot):
 
     def __init__(self, reach: Reach) -> None:
         self.trace = reach.trace
+        self.is_complete = reach.is_complete
         self._reach = reach
         super().__init__(reach.models())
 
