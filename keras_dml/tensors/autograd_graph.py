@@ -1,6 +1,6 @@
 """Walks autograd's graph, and tells what kind of backward pass is running."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ def needs_formula(*grads: Tensor | None) -> bool:
 def nodes_from(roots: Sequence[Tensor]) -> set[Any]:
     """All that a backward pass from these tensors can reach."""
     return {*nodes_after(roots), *(x.grad_fn for x in roots if x.grad_fn)}
+
+
+def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
+    """The tensors whose gradients those nodes accumulate."""
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def nodes_after(outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Iterator[Any]:

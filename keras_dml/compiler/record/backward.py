@@ -18,7 +18,7 @@ from keras_dml.compiler.record.gradients import GradientEffects, Owner, resolve
 from keras_dml.compiler.record.recording import Attempt, Output, Recording, add_outputs, distinct, fill
 from keras_dml.runtime import native
 from keras_dml.tensors import buffers, layout, memory, wrappers
-from keras_dml.tensors.autograd_graph import needs_formula, nodes_after
+from keras_dml.tensors.autograd_graph import leaves_of, needs_formula, nodes_after
 
 MOST_KEPT = 256 << 20  # It is held twice, in the arena and out of it.
 TOO_LARGE = "it keeps over 256 MiB for a backward pass; use torch.no_grad() to predict, or keras_dml.jit to train"
@@ -36,13 +36,13 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
     outputs = [x for x in attempt.returned if x.requires_grad]
     nodes = dict.fromkeys(nodes_after(outputs, inputs))
     state = {id(x): x for x in tape.state() if x is not None}
-    parameters = [x.variable for x in nodes if hasattr(x, "variable") and not any(x.variable is y for y in inputs)]
+    parameters = [x for x in leaves_of(nodes) if not any(x is y for y in inputs)]
     if any(x.grad_fn is None or x.grad_fn in nodes for x in outputs):
         return "one of its results is a weight, or is computed from another, whose gradient may be asked for"
     if any(x.grad_fn for x in state.values()) or not all(id(x) in state for x in parameters):
         return "it uses a tensor with a gradient that is neither an argument nor a weight"
     history = set(nodes_after(inputs))  # A gradient for what lies in it would be taken through that too.
-    earlier = {id(x.variable) for x in history if hasattr(x, "variable")}
+    earlier = set(map(id, leaves_of(history)))
     if any(id(x) in earlier for x in parameters):
         return "its argument is computed from its own weights"
     if any(id(x) in earlier or x.grad_fn in history for x in inputs):

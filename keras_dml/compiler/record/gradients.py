@@ -12,7 +12,7 @@ from torch import Tensor
 from keras_dml import patching
 from keras_dml.runtime import native
 from keras_dml.runtime.adapters import LOCK
-from keras_dml.tensors.autograd_graph import nodes_from
+from keras_dml.tensors.autograd_graph import leaves_of, nodes_from
 
 Owner = Tensor | int  # A tensor, or the place of an argument.
 _grad: Any = vars(torch._C.TensorBase)["grad"]  # Using it is not heard by a listener.
@@ -98,10 +98,11 @@ class GradientLog:
         self._replaced: set[int] = set()
         self._first_node = torch.autograd._get_sequence_nr()
         self._spent: set[int] = set()  # The nodes whose saved tensors a backward pass has freed.
+        self._spent_leaves: set[int] = set()  # Those that such a pass has led to.
         self._frees = False
         self.is_over = False  # Whether the step has returned.
 
-    def is_new(self, node: Any) -> bool:
+    def _is_new(self, node: Any) -> bool:
         return self._first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr()
 
     def use(self, x: Tensor, replaces: bool) -> None:
@@ -127,12 +128,11 @@ class GradientLog:
         self._frees = frees
         if self.is_over:
             return False
-        leaves = [x for x in roots if x.is_leaf]
-        for node in nodes_from(roots):
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-            elif not self.is_new(node):
-                self._tape.refuse(_REACHES_OUT)
+        nodes = nodes_from(roots)
+        if not all(self._is_new(x) or hasattr(x, "variable") for x in nodes):
+            self._tape.refuse(_REACHES_OUT)
+        leaves = [*(x for x in roots if x.is_leaf), *leaves_of(nodes)]
+        self._spent_leaves.update(map(id, leaves if frees else ()))
         lasting = [x for x in leaves if accumulates and self._tape.outlives(x)]
         for x in lasting:
             self.use(x, replaces=False)
@@ -144,8 +144,10 @@ class GradientLog:
             self._spent.add(node._sequence_nr())
 
     def is_spent(self, x: Tensor) -> bool:
-        """Whether a backward pass from x would fail, because the step's own has freed part of its graph."""
-        return any(node._sequence_nr() in self._spent for node in nodes_from([x]))
+        """Whether the step's own backward pass has freed part of x's graph, and has led to all of its leaves."""
+        nodes = nodes_from([x])
+        is_freed = any(node._sequence_nr() in self._spent for node in nodes)
+        return is_freed and self._spent_leaves.issuperset(map(id, leaves_of(nodes)))
 
     def needed(self) -> list[tuple[Tensor, bool]]:
         """The tensors whose `grad` the step has looked at, and whether each had none."""

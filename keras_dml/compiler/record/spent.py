@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from keras_dml.compiler.executors import Executable, Executor
+from keras_dml.compiler.record.gradients import Owner, resolve
 from keras_dml.compiler.record.recording import Attempt, Recording, fill
+from keras_dml.tensors.autograd_graph import leaves_of, nodes_from
 
 
 class Spent(NamedTuple):
@@ -16,6 +18,7 @@ class Spent(NamedTuple):
     recording: Recording  # Its results are the distinct tensors.
     template: list[Any]
     places: list[int]  # Of those that require a gradient.
+    leaves: list[Owner]  # What they lead to, so that a gradient for one of these raises too.
 
     @property
     def holds(self) -> bool:
@@ -30,26 +33,31 @@ class Spent(NamedTuple):
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Any]:
         outputs = self.recording(arguments)
-        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        leaves = resolve(self.leaves, arguments) or [torch.empty(0, device="cpu", requires_grad=True)]
         with torch.enable_grad():
-            for place in self.places:
-                outputs[place] = _Freed.apply(leaf, [outputs[place]])
+            linked = _Freed.apply([outputs[place] for place in self.places], *leaves)
+        for place, x in zip(self.places, linked, strict=True):
+            outputs[place] = x
         return fill(self.template, outputs)
 
 
 def finish(attempt: Attempt, lower: Executor) -> Spent | str:
+    """The recording, or why there can be none."""
     if isinstance(recording := attempt.returning(len(attempt.returned)).finish(lower), str):
         return recording
-    return Spent(recording, attempt.template, [place for place, x in enumerate(attempt.returned) if x.requires_grad])
+    places = [place for place, x in enumerate(attempt.returned) if x.requires_grad]
+    arguments: dict[int, Owner] = {id(x): place for place, x in enumerate(attempt.inputs)}
+    leaves = filter(attempt.tape.outlives, leaves_of(nodes_from(attempt.returned)))
+    return Spent(recording, attempt.template, places, [arguments.get(id(x), x) for x in leaves])
 
 
 class _Freed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor, result: list[Tensor]) -> Tensor:
-        return result[0]
+    def forward(ctx: Any, results: list[Tensor], *leaves: Tensor) -> tuple[Tensor, ...]:
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple:
         raise RuntimeError(
             "Trying to backward through the graph a second time: the function that returned this tensor has already "
             "freed its saved values in a backward pass of its own. Specify retain_graph=True there, or detach() it."

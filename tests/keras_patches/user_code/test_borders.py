@@ -154,7 +154,24 @@ def test_a_loss_whose_graph_is_spent_raises_if_it_is_differentiated_again():
         found += [loss := step(new()), loss.requires_grad]
         with pytest.raises(RuntimeError, match="a second time"):
             (loss + net.bias.sum()).backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward(inputs=[net.weight])
     return found
+
+
+@outcome("can still be differentiated")
+def test_a_result_of_which_only_a_part_of_the_graph_is_spent():
+    body, head = linear(), linear()
+
+    @keras_dml.jit
+    def step(x):
+        body.zero_grad()
+        (features := body(x).tanh()).sum().backward()
+        return head(features).sum()
+
+    for _ in range(ROUNDS):
+        step(new()).backward(inputs=[head.weight])
+    return head.weight.grad
 
 
 @outcome("gradients from before it")
