@@ -57,7 +57,7 @@ def _traceable(x: Tensor) -> Tensor:
     result = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
         _Traceable, x.shape, strides=x.stride(), dtype=x.dtype, device=x.device
     )
-    result.root = x.root if isinstance(x, _Traceable) else buffers.restride(x, x.shape, x.stride())
+    result.root = buffers.restride(untraced(x), x.shape, x.stride())
     return result
 
 
