@@ -18,21 +18,24 @@ from keras_dml.runtime import native
 from keras_dml.tensors import buffers, memory
 
 _BUCKET = 1 << 22  # In elements.
-_PURPOSE = "exchange gradients"
+GRADIENTS = "exchange gradients"
+_purposes: dict[int, str] = {}  # By an exchange's check.
 _pending: collections.deque[tuple[Tensor, Any]] = collections.deque()
-count = 0  # Of the exchanges so far.
+counts: collections.Counter[str] = collections.Counter()  # Of the exchanges so far, by purpose.
+_purpose = GRADIENTS  # Of the latest.
 
 
 def _send(bucket: Tensor, check: int, *, turn: Tensor) -> None:
     """The first of an exchange has a `check` of what will follow."""
-    global count
+    global _purpose
     if trial.is_rehearsing():
         return
     if check:
         _pending.clear()
-        count += 1
-        job.gather(f"{_PURPOSE} (set {check:x})", None)
-    with job.waiting(_PURPOSE), native.aside():
+        _purpose = _purposes.get(check, GRADIENTS)
+        counts[_purpose] += 1
+        job.gather(f"{_purpose} (set {check:x})", None)
+    with job.waiting(_purpose), native.aside():
         host = memory.fetch(bucket) if native.is_dml(bucket) else bucket
         _pending.append((host, dist.all_reduce(host, async_op=True)))
 
@@ -41,7 +44,7 @@ def _receive(*, out: Tensor, turn: Tensor) -> None:
     if trial.is_rehearsing():
         return
     host, work = _pending.popleft()
-    with job.waiting(_PURPOSE), native.aside():
+    with job.waiting(_purpose), native.aside():
         job.finish(work)
         if host is not out:
             buffers.copy_from(host, out)
@@ -77,13 +80,14 @@ def partition(sizes: Sequence[int]) -> Iterator[list[int]]:
 class Buckets:
     """For gradients like these. They are made before a step is recorded, and serve all its replays."""
 
-    def __init__(self, like: Sequence[Tensor], name: str) -> None:
+    def __init__(self, like: Sequence[Tensor], name: str, purpose: str = GRADIENTS) -> None:
         self._shapes, device = [x.shape for x in like], like[0].device
         self._members = list(partition([x.numel() for x in like]))
         dtype = torch.float64 if any(x.dtype is torch.float64 for x in like) else torch.float32
         sizes = (max(sum(like[at].numel() for at in each), 2) for each in self._members)  # No upload has one element.
         self._flats = [torch.zeros(size, dtype=dtype, device=device) for size in sizes]
         self._check, self._turn = zlib.crc32(repr((name, self._shapes)).encode()) | 1, _turn(device)
+        _purposes[self._check] = purpose
         self._send: Any
         self._receive: Any
         self._send, self._receive = _PRIMITIVES if native.is_dml(self._turn) else (_send, _receive)

@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,13 +74,16 @@ def _from_all(own: torch.Tensor) -> list[torch.Tensor]:
     return found
 
 
+def _padded(message: bytes, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8)
+
+
 def gather(purpose: str, value: Value) -> list[Value]:
     """Every worker's value. gloo would mix up, or abort on, the messages of workers that are at different points."""
     message = pickle.dumps((purpose, value))
     with waiting(purpose), torch.device("cpu"):
         longest = int(max(_from_all(torch.tensor([len(message)]))))
-        padded = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
-        found = [pickle.loads(x.numpy().tobytes()) for x in _from_all(padded)]
+        found = [pickle.loads(x.numpy().tobytes()) for x in _from_all(_padded(message, longest))]
     if any(theirs != purpose for theirs, _ in found):
         places = "; ".join(f"worker {number} is about to {theirs}" for number, (theirs, _) in enumerate(found))
         raise WorkerError(
@@ -88,6 +91,16 @@ def gather(purpose: str, value: Value) -> list[Value]:
             "same model. Only predict and direct calls may differ."
         )
     return [value for _, value in found]
+
+
+def scatter(purpose: str, values: Sequence[Value]) -> Value:
+    """Worker 0's value for this worker."""
+    messages = [pickle.dumps(value) for value in values] if rank() == 0 else [b""]
+    longest = gather(purpose, max(map(len, messages)))[0]
+    with waiting(purpose), torch.device("cpu"):
+        own = torch.empty(longest, dtype=torch.uint8)
+        finish(dist.scatter(own, None if rank() else [_padded(each, longest) for each in messages], async_op=True))
+    return pickle.loads(own.numpy().data)
 
 
 @patch(dist, "init_process_group", why="It needs gloo, no libuv on Windows, and a file under `run --workers`.")

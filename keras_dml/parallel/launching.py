@@ -1,5 +1,6 @@
 """Runs a function once for each worker of one machine. torchrun's manager could not end them without a console."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -11,12 +12,28 @@ import torch.multiprocessing
 
 from keras_dml import parallel, patching
 from keras_dml.parallel import job
+from keras_dml.runtime import adapters
+
+
+def store_folder() -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder for torch's FileStore, which on Windows can open only a path in ASCII."""
+    usual = tempfile.gettempdir()
+    if usual.isascii() or sys.platform != "win32":
+        return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    for parent in (os.environ.get(name, "") for name in ("PROGRAMDATA", "PUBLIC")):
+        if parent and parent.isascii():
+            with contextlib.suppress(OSError):
+                return tempfile.TemporaryDirectory(prefix="keras-dml-", dir=parent, ignore_cleanup_errors=True)
+    raise adapters.DeviceError(
+        f"The workers meet through a file, and torch cannot open one in {usual}, whose path is not ASCII. Set TEMP and "
+        "TMP to a folder such as C:\\Temp."
+    )
 
 
 def launch(count: int, work: Callable[[], int]) -> int:
     """If one fails, all are ended."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1)))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with store_folder() as folder:
         try:
             torch.multiprocessing.spawn(_work, (count, Path(folder, "store"), work), count)
         except torch.multiprocessing.ProcessExitedException as error:

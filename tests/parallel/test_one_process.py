@@ -1,5 +1,7 @@
 """What can be seen of data parallelism without a second worker."""
 
+import os
+
 import keras
 import pytest
 import torch
@@ -8,15 +10,17 @@ import keras_dml
 from keras_dml import cli, compiler, reporting
 from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
 from keras_dml.compiler.record.recording import record
-from keras_dml.parallel import buckets, job
+from keras_dml.parallel import buckets, job, launching
 from keras_dml.runtime import adapters
 
 
 @pytest.fixture
 def group():
-    torch.distributed.init_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
+    with launching.store_folder() as folder:
+        store = torch.distributed.FileStore(os.path.join(folder, "store"), 1)
+        torch.distributed.init_process_group(store=store, rank=0, world_size=1)
+        yield
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.unpoisoned

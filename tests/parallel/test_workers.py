@@ -62,6 +62,9 @@ def test_an_unchanged_script_gives_the_results_of_one_worker_at_twice_the_batch(
             assert_close(found[case.__name__], expected, case.__name__)
     assert first["loss_scaling"][1] == 1
     assert_close(first["alike"], second["alike"])
+    assert_close(first["without_logs"], second["without_logs"])
+    for found in (first, second):
+        assert {name: counts for name, counts in found["visits"].items() if np.any(np.asarray(counts) != 1)} == {}
     assert (first["mask"] != second["mask"]).mean() > 0.2
     assert (first["device"], second["device"]) == ("privateuseone:0", "privateuseone:1")
     assert first["addresses"] == second["addresses"] == {"127.0.0.1"}
@@ -92,5 +95,8 @@ def test_under_torchrun_with_unequal_shards_and_mistakes(python, tmp_path):
         assert_close(saved(tmp_path / f"weights{rank}.npz")[0], expected)
 
 
-def test_collectives_and_distributed_data_parallel_as_written_for_nccl(workers):
-    assert "reached the end" in workers("--cuda", SCRIPTS / "for_cuda.py").stdout
+def test_collectives_and_distributed_data_parallel_as_written_for_nccl(workers, tmp_path):
+    """The temporary folder is not in ASCII, as under many users' names."""
+    (temporary := tmp_path / "Zoë 张").mkdir()
+    settings = dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(temporary))
+    assert "reached the end" in workers("--cuda", SCRIPTS / "for_cuda.py", **settings).stdout

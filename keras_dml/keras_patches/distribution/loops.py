@@ -12,7 +12,7 @@ from keras.src.distribution import distribution_lib
 from keras.src.trainers.epoch_iterator import EpochIterator
 
 from keras_dml.keras_patches import scopes, versions
-from keras_dml.keras_patches.distribution import gradients, replicas, shards
+from keras_dml.keras_patches.distribution import added_losses, metrics, replicas, shards, steps
 from keras_dml.keras_patches.distribution.joining import is_parallel, place, warn_of_sharing
 from keras_dml.parallel import buckets, job
 from keras_dml.patching import Function, patch
@@ -22,27 +22,73 @@ _WRITERS = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint
 _started: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
-class _Loop:
-    def __init__(self, model: keras.Model, trains: bool) -> None:
-        self.model, self.trains, self.totals = model, trains, replicas.Totals(model)
-        self.share, self.logs, self.exchanges = 1 / job.size(), None, buckets.count
-        self._statistics: list[tuple[keras.Variable, Any]] = []
+class _Epoch:
+    """What surrounds the steps of one epoch, or the one of `train_on_batch`."""
 
-    def weigh(self, rows: int) -> bool:
-        """Whether there is another step."""
-        if not (total := sum(job.gather("train on a batch" if self.trains else "evaluate a batch", rows))):
-            return False
-        self.share = rows / total
-        if self.trains:
-            gradients.set_share(self.share)
-            self._statistics = [] if rows else [(x, x.value.clone()) for x in replicas.statistics(self.model)]
-        return True
+    def __init__(self, model: keras.Model, trains: bool) -> None:
+        self.state = replicas.State(model, trains)
+        self._probe: added_losses.Probe | None = added_losses.Probe(model)
+
+    def begin(self, step: steps.Step) -> None:
+        self.state.begin_step(step.shares)
+        steps.set_current(step)
+
+    def end(self, step: steps.Step, is_last: bool = False) -> None:
+        steps.set_current(None)
+        if probe := self._probe:
+            self.close()
+            probe.agree()
+        self.state.end_step(step.shares, is_last)
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.close()
+        self._probe = None
+
+
+class _Loop:
+    """One call of `fit` or `evaluate`."""
+
+    def __init__(self, model: keras.Model, trains: bool, is_validation: bool) -> None:
+        self.model = model
+        self.trains = trains
+        self.is_validation = is_validation
+        self._totals = metrics.Totals(model)
+        self._step: steps.Step | None = None
+        self._logs: Any = None
+        self._exchanges = buckets.counts[buckets.GRADIENTS]
+
+    def agree_on_step(self, batch: Any, counts: bool) -> bool:
+        """Whether there is another."""
+        self._step = steps.agree("train on a batch" if self.trains else "evaluate a batch", self.model, batch, counts)
+        return self._step is not None
+
+    def begin_step(self) -> None:
+        if self._step:
+            _thread.epoch = _thread.epoch or _Epoch(self.model, self.trains)
+            self._totals.begin_step()
+            _thread.epoch.begin(self._step)
 
     def end_step(self, logs: Any) -> Any:
-        for variable, before in self._statistics:
-            variable.assign(before)
-        self.logs = self.totals.merge(self.share, logs)
-        return self.model._get_metrics_result_or_logs(self.logs)
+        if not self._step or not _thread.epoch:
+            return logs
+        _thread.epoch.end(self._step)
+        self._logs = self._totals.end_step(self._step.shares, logs)
+        return self._logs
+
+    def end_epoch(self, logs: Any) -> Any:
+        """The global logs of the last step, if there was one."""
+        if not _thread.epoch:
+            return logs
+        if self.trains:
+            if self.model.trainable_weights and buckets.counts[buckets.GRADIENTS] == self._exchanges:
+                raise NotImplementedError(
+                    "This train_step has not called a Keras optimizer's `apply`, where the workers average their "
+                    "gradients, so each has trained alone. Use a Keras optimizer, or run without DataParallel."
+                )
+            _thread.epoch.state.end_epoch()
+        _thread.epoch = None
+        return self._logs
 
     def agree_to_stop(self) -> None:
         flag = "stop_training" if self.trains else "stop_evaluating"
@@ -52,19 +98,28 @@ class _Loop:
 
 class _Thread(threading.local):
     loop: _Loop | None = None
+    epoch: _Epoch | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def _inside(loop: _Loop | None) -> Iterator[None]:
-    outer, share, _thread.loop = _thread.loop, gradients.thread.share, loop
+def _inside(loop: _Loop | None, step: steps.Step | None = None) -> Iterator[None]:
+    outer_loop = _thread.loop
+    outer_epoch = _thread.epoch
+    outer_step = steps.current()
+    _thread.loop = loop
+    _thread.epoch = None
+    steps.set_current(step)
     try:
         yield
     finally:
-        _thread.loop = outer
-        gradients.set_share(share)
+        if _thread.epoch:
+            _thread.epoch.close()
+        _thread.loop = outer_loop
+        _thread.epoch = outer_epoch
+        steps.set_current(outer_step)
 
 
 @patch(_trainer, "fit", "evaluate", "predict", why="The workers must stay in step.")
@@ -75,7 +130,7 @@ def _run(original: Function, model: keras.Model, /, *args: Any, **kwargs: Any) -
         with _inside(None):
             return original(model, *args, **kwargs)
     warn_of_sharing(job.gather(f"call {original.__name__}", place()))
-    with _inside(_Loop(model, original.__name__ == "fit")):
+    with _inside(_Loop(model, original.__name__ == "fit", bool(_thread.loop and _thread.loop.model is model))):
         results = original(model, *args, **kwargs)
     job.gather(f"return from {original.__name__}", None)  # By now worker 0 has written its files.
     return results
@@ -85,17 +140,24 @@ def _run(original: Function, model: keras.Model, /, *args: Any, **kwargs: Any) -
 def _train_on_batch(original: Function, model: keras.Model, x: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_parallel():
         return original(model, x, *args, **kwargs)
-    with _inside(None):
-        gradients.set_share(shards.rows(x) / sum(job.gather("train on a batch", shards.rows(x))))
-        return original(model, x, *args, **kwargs)
+    step = steps.agree("train on a batch", model, (x, args, kwargs))
+    with _inside(None, step):
+        logs = original(model, x, *args, **kwargs)
+        if step and _thread.epoch:
+            _thread.epoch.end(step, is_last=True)
+    return logs
 
 
 @patch(_trainer, "make_train_function", why="`train_on_batch` must start from the same weights.")
 def _make_train_function(original: Function, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    step = steps.current()
     if is_parallel() and model not in _started:
         _started.add(model)
-        if _thread.loop is None and gradients.thread.share is not None:
+        if step:
             replicas.copy_from_first(model)
+    if step and not _thread.epoch:  # By now `train_on_batch` has built the model.
+        _thread.epoch = _Epoch(model, trains=True)
+        _thread.epoch.begin(step)
     return original(model, *args, **kwargs)
 
 
@@ -103,51 +165,37 @@ def _make_train_function(original: Function, model: keras.Model, *args: Any, **k
 def _shard(original: Function, iterator: Any, x: Any, *args: Any, **kwargs: Any) -> None:
     if not is_parallel():
         return original(iterator, x, *args, **kwargs)
-    deals = bool(_thread.loop) and distribution_lib.distribution().auto_shard_dataset
+    deals = bool(_thread.loop) and distribution_lib.distribution().auto_shard_dataset and not shards.is_sharded(x)
     source = shards.PyShard(x) if deals and isinstance(x, keras.utils.PyDataset) else x
     with scopes.setting(distribution_lib.GLOBAL_ATTRIBUTE_NAME, None):
         original(iterator, source, *args, **kwargs)
+    if deals:
+        iterator.data_adapter = shards.Dealt(iterator.data_adapter, _agree_on_step, source, iterator.steps_per_epoch)
+        iterator.steps_per_epoch = iterator.data_adapter.steps_per_epoch
+    elif _thread.loop:
+        iterator.data_adapter = shards.Lockstep(iterator.data_adapter, _agree_on_step)
     if _thread.loop:
-        whole = x.num_batches if source is not x else iterator.data_adapter.num_batches
-        iterator.data_adapter = dealt = shards.Dealt(iterator.data_adapter, source, deals, _weigh)
-        iterator._num_batches, iterator.steps_per_execution = dealt.num_batches, 1
-        if deals and dealt.num_batches and dealt.num_batches < (iterator.steps_per_epoch or 0) <= whole:
-            iterator.steps_per_epoch = dealt.num_batches  # The script has counted the batches for one worker.
+        iterator._num_batches = iterator.data_adapter.num_batches
+        iterator.steps_per_execution = 1
 
 
-def _weigh(rows: int) -> bool:
+def _agree_on_step(batch: Any, counts: bool) -> bool:
     assert _thread.loop
-    return _thread.loop.weigh(rows)
+    return _thread.loop.agree_on_step(batch, counts)
 
 
 @patch(_trainer, "_symbolic_build", why="One worker's model may be built already.")
 def _build(original: Function, model: keras.Model, iterator: Any = None, **kwargs: Any) -> Any:
-    if not isinstance(getattr(iterator, "data_adapter", None), shards.Dealt):
+    if not isinstance(getattr(iterator, "data_adapter", None), shards.Lockstep):
         return original(model, iterator, **kwargs)
     with iterator.data_adapter.alone():
         return original(model, iterator, **kwargs)
 
 
-@patch(_base, "reset_metrics", why="The workers add up what has changed since.")
-def _reset_metrics(original: Function, model: keras.Model) -> None:
-    original(model)
-    if _thread.loop and _thread.loop.model is model:
-        _thread.loop.totals.note()
-
-
-@patch(_base, "_get_metrics_result_or_logs", why="An epoch's logs must be the same on every worker.")
+@patch(_base, "_get_metrics_result_or_logs", why="An epoch must end with the same model and logs on every worker.")
 def _final_logs(original: Function, model: keras.Model, logs: Any) -> Any:
     loop = _thread.loop
-    if not loop or loop.model is not model or logs is loop.logs:
-        return original(model, logs)
-    if loop.trains:
-        if model.trainable_weights and loop.logs is not None and buckets.count == loop.exchanges:
-            raise NotImplementedError(
-                "This train_step has not called a Keras optimizer's `apply`, where the workers average their "
-                "gradients, so each has trained alone. Use a Keras optimizer, or run without DataParallel."
-            )
-        replicas.reconcile(model)
-    return original(model, logs if loop.logs is None else loop.logs)
+    return original(model, loop.end_epoch(logs) if loop and loop.model is model and not steps.current() else logs)
 
 
 @patch(callbacks.CallbackList, "__init__", why="Only worker 0 writes files.")
@@ -163,6 +211,20 @@ def _begin(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if _thread.loop:
         replicas.copy_from_first(_thread.loop.model)
+
+
+@patch(callbacks.CallbackList, "on_test_begin", why="The workers must measure one model.")
+def _begin_test(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if _thread.loop and not _thread.loop.is_validation:
+        replicas.copy_weights(_thread.loop.model)
+
+
+@patch(callbacks.CallbackList, "on_train_batch_begin", "on_test_batch_begin", why="A step begins after the callbacks.")
+def _begin_step(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if _thread.loop:
+        _thread.loop.begin_step()
 
 
 @patch(callbacks.CallbackList, "on_train_batch_end", "on_test_batch_end", why="Logs are global, and all stop together.")

@@ -1,26 +1,24 @@
-"""Keeps the workers' copies of a model alike: their weights, their statistics and their metrics."""
+"""Keeps the workers' copies of a model alike: their weights, and the state that their layers write."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import torch
 from keras.src.backend.common import global_state
+from torch import Tensor
 
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.parallel import buckets, job
 
 _SEED_STRIDE = 0x3C6EF35F  # Layers often have seeds 1, 2 and 3, so adding the rank would give them each other's masks.
+_BATCH_NORMS = (keras.layers.BatchNormalization, torch.nn.modules.batchnorm._BatchNorm)
 
 
-def values(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
-    return [np.asarray(core.convert_to_numpy(x.value), np.float64) for x in variables]
-
-
-def _assign(variable: keras.Variable, value: Any) -> None:
-    variable.assign(np.asarray(value).astype(variable.dtype))
+def _seed(generator: keras.random.SeedGenerator) -> list[int]:
+    return core.convert_to_numpy(generator.state.value).tolist()
 
 
 def copy_from_first(model: keras.Model) -> None:
@@ -34,57 +32,136 @@ def copy_from_first(model: keras.Model) -> None:
     ):
         if is_built and not optimizer.built and optimizer is model.optimizer:
             optimizer.build(model.trainable_variables)
-    state = [x.value for x in (*model.weights, *(x for each in optimizers for x in each.variables))]
-    purpose = f"start a model of {len(state)} variables and {sum(x.numel() for x in state)} numbers"
-    seeds = values([each.state for each in generators])
-    model._initial_epoch, seeds = job.gather(purpose, (getattr(model, "_initial_epoch", None), seeds))[0]
-    buckets.broadcast(state)
+    copy_weights(model, [x for each in optimizers for x in each.variables])
+    own = getattr(model, "_initial_epoch", None), [*map(_seed, generators)]
+    model._initial_epoch, seeds = job.gather("start training", own)[0]
     if shared := global_state.get_global_attribute("global_seed_generator"):
-        generators, seeds = [*generators, shared], [*seeds, *values([shared.state])]
+        generators, seeds = [*generators, shared], [*seeds, _seed(shared)]
     for generator, (seed, counter) in zip(generators, seeds, strict=True) if job.rank() else ():
-        _assign(generator.state, [(int(seed) + job.rank() * _SEED_STRIDE) % 2**31, counter])
+        state = np.array([(seed + job.rank() * _SEED_STRIDE) % 2**31, counter])
+        generator.state.assign(state.astype(generator.state.dtype))
 
 
-def statistics(model: keras.Model) -> list[keras.Variable]:
-    layers = (x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization))
-    return [x for layer in layers if layer.trainable and layer.built for x in layer._non_trainable_variables]
+def copy_weights(model: keras.Model, others: Sequence[keras.Variable] = ()) -> None:
+    """Worker 0's weights and torch buffers for all."""
+    tensors = [x.value for x in (*model.weights, *others)]
+    job.gather(f"start a model of {len(tensors)} variables and {sum(x.numel() for x in tensors)} numbers", None)
+    buckets.broadcast(tensors)
+    _merge([slot for slot in _slots(model) if slot.is_buffer], [1.0] + [0.0] * (job.size() - 1), {})
 
 
-def reconcile(model: keras.Model) -> None:
-    """Moving averages are linear, so one mean after an epoch serves. Two kinds of GPU round updates differently."""
-    variables = statistics(model)
-    for variable, *found in zip(variables, *job.gather("end an epoch", values(variables)), strict=True):
-        _assign(variable, np.mean(found, 0))
-    buckets.broadcast([x.value for x in model.trainable_weights])
+class _Slot(NamedTuple):
+    """Where a layer keeps one tensor of state. It may put another tensor there."""
+
+    holder: dict[str, Any]
+    name: str
+    aggregation: str
+    is_buffer: bool
+    is_statistic: bool  # A batch norm's.
+
+    @property
+    def tensor(self) -> Tensor:
+        x = self.holder.get(self.name)
+        return _NOTHING if x is None or torch.nn.parameter.is_lazy(x) else x
 
 
-class Totals:
-    """After `merge`, every worker's metrics hold what all have seen, so any way of reading them is global."""
+_NOTHING = torch.empty(0, device="cpu")
 
-    def __init__(self, model: keras.Model) -> None:
+
+def _slots(model: keras.Model) -> list[_Slot]:
+    """The variables that were made as non-trainable, and the buffers of torch modules."""
+    slots = []
+    for module in Parts(model).of(torch.nn.Module):
+        is_norm = isinstance(module, _BATCH_NORMS)
+        variables = getattr(module, "_non_trainable_variables", ())
+        slots += [_Slot(vars(x), "_value", x.aggregation, False, is_norm) for x in variables]
+        slots += [_Slot(module._buffers, name, "none", True, is_norm) for name in module._buffers]
+    return list({(id(slot.holder), slot.name): slot for slot in slots}.values())
+
+
+def _on_host(slot: _Slot) -> Tensor:
+    return slot.tensor.detach().to("cpu", copy=True)
+
+
+def _merge(slots: Sequence[_Slot], shares: Sequence[float], before: dict[int, Tensor]) -> None:
+    """Give every worker one value for each slot. `before` has the last one, by the slot's id, where it is needed."""
+    own = [*map(_on_host, slots)] if shares[job.rank()] else []
+    messages = job.gather(f"merge {len(slots)} tensors of state", own)
+    weights = [share for share in shares if share]
+    for slot, *values in zip(slots, *(x for x, share in zip(messages, shares, strict=True) if share), strict=True):
+        if all(x.shape == slot.tensor.shape for x in values):  # Otherwise it is a cache that depends on the batch.
+            merged = _merged(slot.aggregation, values, weights, before.get(id(slot)))
+            if not own or merged is not values[0] or not all(torch.equal(x, merged) for x in values):
+                slot.tensor.detach().copy_(merged)
+
+
+def _merged(aggregation: str, values: list[Tensor], weights: list[float], before: Tensor | None) -> Tensor:
+    first = values[0]
+    if aggregation == "only_first_replica":
+        return first
+    if before is not None and before.shape == first.shape:
+        if first.dtype is torch.bool:
+            return before ^ (torch.stack(values) != before).any(0)
+        return sum((x - before for x in values[1:]), first)
+    if all(torch.equal(x, first) for x in values) or not (first.is_floating_point() or first.is_complex()):
+        return first
+    wide = torch.promote_types(first.dtype, torch.float64)
+    return torch.stack([x.to(wide) * weight for x, weight in zip(values, weights, strict=True)]).sum(0).to(first.dtype)
+
+
+class State:
+    """What a model's layers write in its steps, such as moving averages, counters and flags.
+
+    It is merged after each step that writes it. A batch norm's statistics can wait while the workers' shares are equal:
+    there are many, training does not read them, and their update commutes with the mean.
+    """
+
+    def __init__(self, model: keras.Model, trains: bool) -> None:
         self._model = model
-        self.note()
+        slots = _slots(model)
+        self._statistics = [slot for slot in slots if slot.is_statistic and trains]
+        self._others = [slot for slot in slots if not slot.is_statistic]
+        self._marks: dict[int, tuple[Tensor, int]] = {}
+        self._before: dict[int, Tensor] = {}
+        self._frozen = [_Slot(vars(x), "_value", "none", False, False) for x in model.non_trainable_weights]
+        self._written(self._frozen)
 
-    def note(self) -> None:
-        variables = self._model.metrics_variables
-        self._merged = dict(zip(map(id, variables), values(variables), strict=True))
+    def _written(self, slots: Iterable[_Slot]) -> set[int]:
+        """The places of those that have been written since they were last looked at."""
+        found = set()
+        for at, slot in enumerate(slots):
+            x = slot.tensor
+            version = 0 if x.is_inference() else x._version
+            last, last_version = self._marks.get(id(slot), (None, 0))
+            if x is not last or version != last_version:
+                self._marks[id(slot)] = x, version
+                found.add(at)
+        return found
 
-    def merge(self, share: float, logs: Any) -> Any:
-        """Gives the logs as means, for those that are no metric's."""
-        variables = self._model.metrics_variables
-        before = [self._merged.get(id(x), 0) for x in variables]
-        pairs = zip(values(variables), before, strict=True)
-        gains = [np.subtract(new, old, out=np.zeros_like(new), where=new != old) for new, old in pairs]  # inf stays.
-        scalars = {name: float(x) for name, x in logs.items() if _is_scalar(x)} if isinstance(logs, dict) else {}
-        found = job.gather(f"add up {len(variables)} variables of metrics", (share, gains, scalars))
-        for at, (variable, old) in enumerate(zip(variables, before, strict=True)):
-            parts = [gains[at] for share, gains, _ in found if share]
-            total = old + (np.mean(parts, 0) if variable.aggregation == "mean" else np.sum(parts, 0))
-            _assign(variable, total)
-            self._merged[id(variable)] = np.asarray(total).astype(variable.dtype).astype(np.float64)
-        means = {name: sum(share * theirs[name] for share, _, theirs in found if share) for name in scalars}
-        return logs | means if means else logs
+    def _written_anywhere(self, slots: Sequence[_Slot]) -> list[_Slot]:
+        found = job.gather(f"compare {len(slots)} tensors of state", self._written(slots)) if slots else []
+        return [slots[at] for at in sorted(set().union(*found))]
+
+    def begin_step(self, shares: list[float]) -> None:
+        if self._statistics and len(set(shares)) > 1:
+            _merge(self._statistics, _equal_shares(), {})
+        for at in self._written(self._others):
+            if (slot := self._others[at]).aggregation == "sum" or slot.tensor.dtype is torch.bool:
+                self._before[id(slot)] = _on_host(slot)
+
+    def end_step(self, shares: list[float], is_last: bool = False) -> None:
+        statistics = self._statistics if is_last or len(set(shares)) > 1 else []
+        if due := self._written_anywhere(self._others) + statistics:
+            _merge(due, shares, self._before)
+            for slot in due:
+                self._marks.pop(id(slot), None)
+
+    def end_epoch(self) -> None:
+        """A write through a buffer's `data` goes unseen. Two kinds of GPU round the optimizer's updates differently."""
+        _merge([slot for slot in _slots(self._model) if slot.is_statistic or slot.is_buffer], _equal_shares(), {})
+        written = [slot.tensor for slot in self._written_anywhere(self._frozen)]
+        buckets.broadcast([x.value for x in self._model.trainable_weights] + written)
 
 
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, float | int | np.number) or (isinstance(x, torch.Tensor) and not x.dim())
+def _equal_shares() -> list[float]:
+    return [1 / job.size()] * job.size()

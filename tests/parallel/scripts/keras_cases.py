@@ -1,7 +1,9 @@
 """Each case trains with batches of a given size. Run as a script, every worker saves what each gives at a size of 4."""
 
+import contextlib
 import os
 import pickle
+import socket
 import warnings
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from keras import layers
 import keras_dml
 from keras_dml.keras_patches import versions
 from keras_dml.parallel import buckets
+from tests.parallel.scripts import orders, reductions, states
 
 RANK = int(os.environ.get("RANK", 0))
 rng = np.random.default_rng(0)
@@ -65,8 +68,16 @@ def py_dataset(size):
 
 
 def data_loader(size):
-    rows, order = [*zip(X, Y, strict=True)], torch.Generator().manual_seed(RANK)
-    return fitted(network(), torch.utils.data.DataLoader(rows, size, shuffle=True, generator=order), shuffle=False)
+    rows = Batches(1)
+    order = torch.Generator().manual_seed(RANK)
+    loader = torch.utils.data.DataLoader(rows, size, shuffle=True, generator=order, collate_fn=concatenated)
+    results = fitted(network(), loader, shuffle=False)
+    assert len(rows.asked) > 2 * size  # Worker 1 too loads its own.
+    return results
+
+
+def concatenated(batches):
+    return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*batches, strict=True)]
 
 
 def generator(size):
@@ -101,6 +112,19 @@ def early_stopping(size):
 
 
 CASES = arrays, py_dataset, data_loader, generator, loss_scaling, on_batch, early_stopping
+CASES += reductions.CASES + states.CASES
+
+
+def own_addresses():
+    """Those of this process's sockets, asked of each handle, since Wine does not tell psutil whose a socket is."""
+    for handle in range(3, 8192):
+        with contextlib.suppress(OSError):
+            found = socket.socket(fileno=handle)
+            try:
+                if found.family in (socket.AF_INET, socket.AF_INET6):
+                    yield found.getsockname()[0]
+            finally:
+                found.detach()
 
 
 def others():
@@ -111,12 +135,13 @@ def others():
     assert os.path.exists("by0.keras")
     mask = keras.ops.convert_to_numpy(dropout(np.ones(64, "float32"), training=True))
     processes = psutil.Process(), psutil.Process().parent()
-    listening = {x.laddr.ip for each in processes for x in each.net_connections("tcp")}
+    listening = {x.laddr.ip for each in processes for x in each.net_connections("tcp")} | set(own_addresses())
     return {"alike": alike, "mask": mask, "device": str(model.weights[0].value.device), "addresses": listening}
 
 
 if __name__ == "__main__":
     buckets._BUCKET = 60
     found = {case.__name__: case(4) for case in CASES} | others()
+    found |= {"visits": orders.visits(), "without_logs": states.without_logs()}
     Path(f"results{RANK}").write_bytes(pickle.dumps(found))
     print(f"printed by {RANK}")

@@ -1,0 +1,97 @@
+"""Finds which of the losses that a layer gives to `add_loss` are sums over the batch, and sums them over the workers.
+
+Nothing in a number says whether it is a mean, a sum or independent of the batch. So before its first step such a layer
+is called on its batch, and on that batch twice over. A loss that doubles is a sum.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_dml.keras_patches.distribution import probing, steps
+from keras_dml.parallel import job
+from keras_dml.patching import Function, patch
+
+Term = tuple[str, int, int]  # The function and the line that call `add_loss`, and a place among its arguments.
+_SUMS = "_keras_dml_summed_losses"  # An attribute of a layer: a frozenset of terms.
+
+
+class _Thread(threading.local):
+    found: dict[tuple[int, Term], float] | None = None  # While a layer is being measured. The key has a layer's id.
+
+
+_thread = _Thread()
+
+
+@patch(keras.Layer, "add_loss", why="A sum over one worker's rows must stand for the sum over all.")
+def _add_loss(original: Function, layer: keras.Layer, loss: Any) -> None:
+    if _thread.found is None and not (steps.current() and vars(layer).get(_SUMS)):
+        return original(layer, loss)
+    caller = sys._getframe(2)
+    for at, x in enumerate(tree.flatten(loss)):
+        term = caller.f_code.co_name, caller.f_lineno, at
+        if _thread.found is not None:
+            _thread.found[id(layer), term] = _thread.found.get((id(layer), term), 0.0) + float(x.float().sum())
+        else:
+            original(layer, x * steps.inverse_share(x.device) if term in vars(layer)[_SUMS] else x)
+
+
+@functools.lru_cache(256)
+def _adds_losses(kind: type) -> bool:
+    members = (x for base in kind.__mro__ if base is not keras.Layer for x in vars(base).values())
+    return any("add_loss" in inspect.unwrap(x).__code__.co_names for x in members if _is_python(x))
+
+
+def _is_python(member: Any) -> bool:
+    return inspect.isfunction(member) and inspect.isfunction(inspect.unwrap(member))
+
+
+class Probe:
+    """Measures those of a model's layers that have not been, as one step reaches them."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._layers = [x for x in model._flatten_layers() if _SUMS not in vars(x) and _adds_losses(x.__class__)]
+        self._hooks = [x.register_forward_pre_hook(self._measure, with_kwargs=True) for x in self._layers]
+        self._verdicts: dict[int, dict[Term, bool]] = {}
+
+    def _measure(self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> None:
+        if _thread.found is not None or id(layer) in self._verdicts or not steps.current():
+            return
+        verdicts = self._verdicts[id(layer)] = {}
+        for mode in [{"training": True}, {"training": False}] if "training" in kwargs else [{}]:  # Dropout is noise.
+            with contextlib.suppress(Exception):  # It may take batches of one size only.
+                once = _losses(layer, (args, kwargs | mode))
+                twice = _losses(layer, probing.doubled((args, kwargs | mode)))
+                verdicts |= {term: abs(twice[term] / x - 2) < 0.1 for term, x in once.items() if x}
+        vars(layer)[_SUMS] = frozenset(term for term, is_sum in verdicts.items() if is_sum)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def agree(self) -> None:
+        """After the step. A loss that was zero on a worker has told that one nothing."""
+        if not self._layers:
+            return
+        found = job.gather("compare their added losses", [self._verdicts.get(id(x), {}) for x in self._layers])
+        for layer, *verdicts in zip(self._layers, *found, strict=True):
+            terms = {term for each in verdicts for term in each}
+            vars(layer)[_SUMS] = frozenset(term for term in terms if all(each.get(term, True) for each in verdicts))
+
+
+def _losses(layer: keras.Layer, arguments: Any) -> dict[Term, float]:
+    args, kwargs = arguments
+    found: dict[tuple[int, Term], float] = {}
+    _thread.found = found
+    try:
+        with probing.leaving_no_trace(layer):
+            layer.call(*args, **kwargs)
+    finally:
+        _thread.found = None
+    return {term: x for (owner, term), x in found.items() if owner == id(layer)}
