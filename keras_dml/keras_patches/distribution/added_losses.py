@@ -44,7 +44,8 @@ def _add_loss(original: Function, layer: keras.Layer, loss: Any) -> None:
 
 @functools.lru_cache(256)
 def _adds_losses(kind: type) -> bool:
-    members = (x for base in kind.__mro__ if base is not keras.Layer for x in vars(base).values())
+    own = (base for base in kind.__mro__ if not base.__module__.startswith("keras."))  # Those add only means.
+    members = (x for base in own for x in vars(base).values())
     return any("add_loss" in inspect.unwrap(x).__code__.co_names for x in members if _is_python(x))
 
 
