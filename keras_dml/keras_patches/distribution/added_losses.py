@@ -1,7 +1,8 @@
-"""Finds which of the losses that a layer gives to `add_loss` are sums over the batch, and sums them over the workers.
+"""Scales the losses that layers add, by `add_loss` or an activity regularizer, to stand for all the workers' rows.
 
 Nothing in a number says whether it is a mean, a sum or independent of the batch. So before its first step such a layer
-is called on its batch, and on that batch twice over. A loss that doubles is a sum.
+is called on its batch, and on that batch twice over. A loss that doubles is a sum: its degree is 1. One that
+halves, as a mean that Keras divides by the batch's size, has degree -1. Any other is left as it is.
 """
 
 import contextlib
@@ -13,13 +14,14 @@ from typing import Any
 
 import keras
 from keras import tree
+from torch import Tensor
 
 from keras_dml.keras_patches.distribution import probing, steps
 from keras_dml.parallel import job
 from keras_dml.patching import Function, patch
 
 Term = tuple[str, int, int]  # The function and the line that call `add_loss`, and a place among its arguments.
-_SUMS = "_keras_dml_summed_losses"  # An attribute of a layer: a frozenset of terms.
+_DEGREES = "_keras_dml_loss_degrees"  # An attribute of a layer: a frozenset of terms, each with a degree other than 0.
 
 
 class _Thread(threading.local):
@@ -31,7 +33,7 @@ _thread = _Thread()
 
 @patch(keras.Layer, "add_loss", why="A sum over one worker's rows must stand for the sum over all.")
 def _add_loss(original: Function, layer: keras.Layer, loss: Any) -> None:
-    if _thread.found is None and not (steps.current() and vars(layer).get(_SUMS)):
+    if _thread.found is None and not (steps.current() and vars(layer).get(_DEGREES)):
         return original(layer, loss)
     caller = sys._getframe(2)
     for at, x in enumerate(tree.flatten(loss)):
@@ -39,12 +41,22 @@ def _add_loss(original: Function, layer: keras.Layer, loss: Any) -> None:
         if _thread.found is not None:
             _thread.found[id(layer), term] = _thread.found.get((id(layer), term), 0.0) + float(x.float().sum())
         else:
-            original(layer, x * steps.inverse_share(x.device) if term in vars(layer)[_SUMS] else x)
+            original(layer, _scaled(x, dict(vars(layer)[_DEGREES]).get(term, 0)))
+
+
+def _scaled(x: Tensor, degree: int) -> Tensor:
+    if not degree:
+        return x
+    return x * (steps.inverse_share if degree > 0 else steps.share)(x.device)
+
+
+def _degree(ratio: float) -> int:
+    return next((degree for degree in (1, -1) if abs(ratio / 2**degree - 1) < 0.05), 0)
 
 
 @functools.lru_cache(256)
 def _adds_losses(kind: type) -> bool:
-    own = (base for base in kind.__mro__ if not base.__module__.startswith("keras."))  # Those add only means.
+    own = (base for base in kind.__mro__ if not base.__module__.startswith("keras."))
     members = (x for base in own for x in vars(base).values())
     return any("add_loss" in inspect.unwrap(x).__code__.co_names for x in members if _is_python(x))
 
@@ -57,9 +69,10 @@ class Probe:
     """Measures those of a model's layers that have not been, as one step reaches them."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._layers = [x for x in model._flatten_layers() if _SUMS not in vars(x) and _adds_losses(x.__class__)]
+        new = (x for x in model._flatten_layers() if _DEGREES not in vars(x))
+        self._layers = [x for x in new if x.activity_regularizer is not None or _adds_losses(x.__class__)]
         self._hooks = [x.register_forward_pre_hook(self._measure, with_kwargs=True) for x in self._layers]
-        self._verdicts: dict[int, dict[Term, bool]] = {}
+        self._verdicts: dict[int, dict[Term, int]] = {}
 
     def _measure(self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> None:
         if _thread.found is not None or id(layer) in self._verdicts or not steps.current():
@@ -69,8 +82,8 @@ class Probe:
             with contextlib.suppress(Exception):  # It may take batches of one size only.
                 once = _losses(layer, (args, kwargs | mode))
                 twice = _losses(layer, probing.doubled((args, kwargs | mode)))
-                verdicts |= {term: abs(twice[term] / x - 2) < 0.1 for term, x in once.items() if x}
-        vars(layer)[_SUMS] = frozenset(term for term, is_sum in verdicts.items() if is_sum)
+                verdicts |= {term: _degree(twice[term] / x) for term, x in once.items() if x}
+        vars(layer)[_DEGREES] = _agreed([verdicts])
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -82,8 +95,12 @@ class Probe:
             return
         found = job.gather("compare their added losses", [self._verdicts.get(id(x), {}) for x in self._layers])
         for layer, *verdicts in zip(self._layers, *found, strict=True):
-            terms = {term for each in verdicts for term in each}
-            vars(layer)[_SUMS] = frozenset(term for term in terms if all(each.get(term, True) for each in verdicts))
+            vars(layer)[_DEGREES] = _agreed(verdicts)
+
+
+def _agreed(verdicts: list[dict[Term, int]]) -> frozenset[tuple[Term, int]]:
+    claims = {(term, degree) for each in verdicts for term, degree in each.items() if degree}
+    return frozenset((term, x) for term, x in claims if all(each.get(term, x) == x for each in verdicts))
 
 
 def _losses(layer: keras.Layer, arguments: Any) -> dict[Term, float]:
@@ -92,7 +109,7 @@ def _losses(layer: keras.Layer, arguments: Any) -> dict[Term, float]:
     _thread.found = found
     try:
         with probing.leaving_no_trace(layer):
-            layer.call(*args, **kwargs)
+            layer(*args, **kwargs)
     finally:
         _thread.found = None
     return {term: x for (owner, term), x in found.items() if owner == id(layer)}

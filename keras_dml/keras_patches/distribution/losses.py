@@ -64,7 +64,8 @@ def _reduce(
         valid = ops.cast(mask, wide)
         divisor = valid.sum() * (weighted.numel() / max(valid.numel(), 1))  # The mask may have been broadcast.
     else:
-        weights = ops.cast(keras_loss.apply_mask(sample_weight, mask, wide, "sum"), wide)
+        own = None if sample_weight is None else ops.cast(sample_weight, wide).clone()  # Older releases write to it.
+        weights = ops.cast(keras_loss.apply_mask(own, mask, wide, "sum"), wide)
         divisor = weights.sum() if weights.dim() else weights * steps.share(weights.device)
     return ops.divide_no_nan(*steps.summed(total, divisor)).to(weighted.dtype)
 

@@ -68,7 +68,9 @@ class Totals:
 
     def _variables(self) -> dict[Hashable, keras.Variable]:
         unlisted = self._unlisted.living().items()
-        others: dict[Hashable, Any] = {(key, at): x for key, metric in unlisted for at, x in enumerate(metric.variables)}
+        others: dict[Hashable, Any] = {
+            (key, at): x for key, metric in unlisted for at, x in enumerate(metric.variables)
+        }
         return {**dict(enumerate(self._model.metrics_variables)), **others}
 
     def begin_step(self) -> None:

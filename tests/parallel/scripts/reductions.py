@@ -94,8 +94,12 @@ class Penalized(layers.Dense):
         return y
 
 
+def mean_square(x):
+    return ops.mean(x * x)
+
+
 def added_losses(size):
-    model = seeded(keras.Sequential([keras.Input((3,)), Penalized(3)]))
+    model = seeded(keras.Sequential([keras.Input((3,)), Penalized(3, activity_regularizer=mean_square)]))
     loss = losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
     model.compile(keras.optimizers.SGD(0.1), loss)
     results = trained(model, size, X, LABELS[:, 0], class_weight={0: 1, 1: 3, 2: 0.5})
