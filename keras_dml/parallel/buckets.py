@@ -94,7 +94,14 @@ class Buckets:
 
     @torch.no_grad()
     def summed(self, grads: Sequence[Tensor], share: Tensor) -> list[Tensor]:
-        """The sums of each worker's gradients times its share. They are views, which the next call overwrites."""
+        """The sums of each worker's gradients times its share. They are views, which the next call overwrites.
+
+        The other workers wait for these even after a failed check, so a replay does not gate them.
+        """
+        with native.ungated():
+            return self._summed(grads, share)
+
+    def _summed(self, grads: Sequence[Tensor], share: Tensor) -> list[Tensor]:
         for number, (flat, members) in enumerate(zip(self._flats, self._members, strict=True)):
             joined = torch.cat([grads[at].reshape(-1).to(flat.dtype) for at in members])
             flat[: len(joined)].copy_(torch.where(share > 0, joined * share, 0.0))

@@ -65,6 +65,8 @@ def test_an_unchanged_script_gives_the_results_of_one_worker_at_twice_the_batch(
     assert_close(first["without_logs"], second["without_logs"])
     for found in (first, second):
         assert {name: counts for name, counts in found["visits"].items() if np.any(np.asarray(counts) != 1)} == {}
+    assert "another worker's batch" in first["bad_label"][0] and "a class label" in second["bad_label"][0]
+    assert first["bad_label"][1] and second["bad_label"][1]
     assert (first["mask"] != second["mask"]).mean() > 0.2
     assert (first["device"], second["device"]) == ("privateuseone:0", "privateuseone:1")
     assert first["addresses"] == second["addresses"] == {"127.0.0.1"}

@@ -1,16 +1,18 @@
 """Averages gradients as they enter an optimizer: before clipping and the loss scaler's test, so all take one step."""
 
 import threading
-import weakref
 from typing import Any
 
 import keras
+import torch
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
+from keras_dml import weak
 from keras_dml.keras_patches.distribution import steps
 from keras_dml.keras_patches.distribution.joining import is_parallel
 from keras_dml.keras_patches.fast_paths import core
+from keras_dml.ops import bounds
 from keras_dml.parallel import buckets
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
@@ -21,7 +23,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_buckets: weakref.WeakKeyDictionary[Any, dict[tuple, buckets.Buckets]] = weakref.WeakKeyDictionary()
+_buckets: weak.KeyDictionary[Any, dict[tuple, buckets.Buckets]] = weak.KeyDictionary()
 _WHY = "Every worker must apply the same gradients."
 
 
@@ -44,9 +46,22 @@ def _averaged(optimizer: keras.Optimizer, grads: list[Any]) -> list[Tensor | Non
     if not (present := list(given.values())):
         return grads
     known, key = _buckets.setdefault(optimizer, {}), tuple((at, x.shape, x.dtype, x.device) for at, x in given.items())
+    failed = _failed(present[0].device)
     if key not in known:
         if listener := native.thread.listener:
             listener.refuse("its optimizer is given other gradients from step to step")
-        known[key] = buckets.Buckets(present, repr(list(given)))
-    means = dict(zip(given, known[key].summed(present, steps.share(present[0].device)), strict=True))
+        known[key] = buckets.Buckets([failed, *present], repr(list(given)))
+    any_failed, *sums = known[key].summed([failed, *present], steps.share(failed.device))
+    if native.is_dml(failed):  # The worker at fault keeps its own message.
+        bounds.require((any_failed == 0) | (failed != 0), "a value in another worker's batch")
+    means = dict(zip(given, sums, strict=True))
     return [means.get(at) for at in range(len(grads))]
+
+
+def _failed(device: torch.device) -> Tensor:
+    """One if a check has failed on this worker. It travels with the gradients, so that no other applies them.
+
+    An eager step has raised by the time it would send them.
+    """
+    gate = native.thread.listener.gate(device) if native.thread.listener and device.type != "cpu" else None
+    return torch.zeros((), dtype=torch.float32, device=device) if gate is None else (~gate).float()

@@ -1,7 +1,6 @@
 """Keeps the workers in step through `fit` and `evaluate`. `predict` gives each the whole result, and needs no other."""
 
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ from keras import callbacks, tree
 from keras.src.distribution import distribution_lib
 from keras.src.trainers.epoch_iterator import EpochIterator
 
+from keras_dml import weak
 from keras_dml.keras_patches import scopes, versions
 from keras_dml.keras_patches.distribution import added_losses, metrics, replicas, shards, steps
 from keras_dml.keras_patches.distribution.joining import is_parallel, place, warn_of_sharing
@@ -19,7 +19,7 @@ from keras_dml.patching import Function, patch
 
 _trainer, _base = versions.trainer_class(), versions.base_trainer_class()
 _WRITERS = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "RemoteMonitor", "TensorBoard")
-_started: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+_started: weak.Set[keras.Model] = weak.Set()
 
 
 class _Epoch:

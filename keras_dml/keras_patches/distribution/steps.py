@@ -11,7 +11,6 @@ from torch import Tensor
 
 from keras_dml.keras_patches.training import signatures
 from keras_dml.parallel import buckets, job
-from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 
 _JOINS_BATCHES = "_keras_dml_joins_batches"  # An attribute of a model whose step may call `joined`.
@@ -60,11 +59,13 @@ def set_current(step: Step | None) -> None:
         each.update()
 
 
-@patch(signatures, "settings", why="A recording serves only the steps that exchange the same tensors.")
-def _settings(original: Function) -> Hashable:
-    if not (step := _thread.step):
-        return original()
-    return original(), (step.rows, step.is_uniform) if _JOINS_BATCHES in vars(step.model) else None
+def _division() -> Hashable:
+    """A recording serves only the steps that exchange the same tensors."""
+    step = _thread.step
+    return step and (_JOINS_BATCHES in vars(step.model) and (step.rows, step.is_uniform),)
+
+
+signatures.MORE_SETTINGS.append(_division)
 
 
 def agree(purpose: str, model: keras.Model, batch: Any, counts: bool = True) -> Step | None:

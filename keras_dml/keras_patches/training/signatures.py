@@ -21,6 +21,7 @@ from keras_dml.tensors import dtypes
 
 _parsed = functools.cache(torch.device)
 _CONTAINERS = (list, tuple, dict)
+MORE_SETTINGS: list[Callable[[], Hashable]] = []  # Other modules' global state that a recording has built in.
 _CONSTANTS = (bool, int, float, str)
 
 
@@ -179,4 +180,5 @@ def settings() -> Hashable:
     of_keras = core.get_device(), config.floatx(), config.epsilon(), config.image_data_format(), generator, id(policy)
     autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
     of_torch = torch.is_grad_enabled(), torch.get_default_dtype(), autocast, frozenset(registry.forced)
-    return of_keras, of_torch, global_state.get_global_attribute("distribution") is None
+    is_alone = global_state.get_global_attribute("distribution") is None
+    return of_keras, of_torch, is_alone, *[get() for get in MORE_SETTINGS]

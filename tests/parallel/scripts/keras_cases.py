@@ -115,6 +115,20 @@ CASES = arrays, py_dataset, data_loader, generator, loss_scaling, on_batch, earl
 CASES += reductions.CASES + states.CASES
 
 
+def bad_label():
+    """In a replayed step, worker 1 alone has one. Gives the error, and whether the weights are as they were."""
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(3)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    for _ in range(5):
+        model.train_on_batch(np.ones((2, 2)), np.int32([0, 1]))
+    before, message = model.get_weights(), ""
+    try:
+        model.train_on_batch(np.ones((2, 2)), np.int32([0, 1 + 2 * RANK]))
+    except IndexError as error:
+        message = str(error)
+    return message, all(map(np.array_equal, before, model.get_weights()))
+
+
 def own_addresses():
     """Those of this process's sockets, asked of each handle, since Wine does not tell psutil whose a socket is."""
     for handle in range(3, 8192):
@@ -142,6 +156,6 @@ def others():
 if __name__ == "__main__":
     buckets._BUCKET = 60
     found = {case.__name__: case(4) for case in CASES} | others()
-    found |= {"visits": orders.visits(), "without_logs": states.without_logs()}
+    found |= {"visits": orders.visits(), "without_logs": states.without_logs(), "bad_label": bad_label()}
     Path(f"results{RANK}").write_bytes(pickle.dumps(found))
     print(f"printed by {RANK}")
