@@ -18,7 +18,7 @@ DISPATCHES = {"mlp": 122, "convnet": 147, "resnet20": 1000, "encoder": 1000, "gp
 COPIES = 6  # A command list copies in the batch, its labels and the checks' status, and out that and two logs.
 # Each write to state is gated by that status. Unfused, that takes a selection and a copy. Fused, it takes nothing.
 GATES = {"mlp": 22, "convnet": 22, "resnet20": 56}
-FUSED_DISPATCHES = {"mlp": 34, "convnet": 36}
+FUSED_DISPATCHES = {"mlp": 34, "convnet": 37}
 
 
 @pytest.mark.parametrize("name", DISPATCHES)

@@ -53,4 +53,5 @@ def test_workload(name, device):
     assert recorded["model"].train_function.replays >= 2
     if step := recorded["last step"]:
         assert step.readbacks <= 1 and step.uploads <= 3
-        assert eager["last step"].readbacks <= 1
+        # An optimizer with no flat rule has no gate, so an eager step reads the checks' status before it updates.
+        assert eager["last step"].readbacks <= 1 + isinstance(eager["model"].optimizer, keras.optimizers.Nadam)

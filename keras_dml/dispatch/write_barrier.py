@@ -36,7 +36,7 @@ def around(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     def write(*args: Any, **kwargs: Any) -> Any:
-        if checks.any_pending() and not _is_internal():
+        if checks.any_pending() and not (checks.is_ungated() or _is_internal()):
             for x in filter(_may_last, fallback.written(op, args, kwargs)):
                 checks.settle(x.device)
         return kernel(*args, **kwargs)

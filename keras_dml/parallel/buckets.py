@@ -15,7 +15,7 @@ from keras_dml.compiler.executors import trial
 from keras_dml.compiler.graph import ON_HOST
 from keras_dml.parallel import job
 from keras_dml.runtime import native
-from keras_dml.tensors import buffers, memory
+from keras_dml.tensors import buffers, checks, memory
 
 _BUCKET = 1 << 22  # In elements.
 GRADIENTS = "exchange gradients"
@@ -96,10 +96,9 @@ class Buckets:
     def summed(self, grads: Sequence[Tensor], share: Tensor) -> list[Tensor]:
         """The sums of each worker's gradients times its share. They are views, which the next call overwrites.
 
-        The other workers wait for these even after a failed check, so a replay does not gate them.
+        The other workers wait for these even after a failed check, so they are not gated.
         """
-        with native.ungated():
-            return self._summed(grads, share)
+        return checks.ungated(lambda: self._summed(grads, share))
 
     def _summed(self, grads: Sequence[Tensor], share: Tensor) -> list[Tensor]:
         for number, (flat, members) in enumerate(zip(self._flats, self._members, strict=True)):

@@ -36,7 +36,6 @@ class Listener(Protocol):
     def read_window(self, window: Any) -> Tensor: ...
     def checking(self, status: Tensor) -> None: ...
     def gate(self, device: torch.device) -> Tensor | None: ...
-    def ungated(self) -> contextlib.AbstractContextManager[None]: ...
     def rebinding(self, tensor: Tensor, other: Tensor) -> None: ...
     def refuse(self, reason: str) -> None: ...
 
@@ -82,11 +81,6 @@ class unrecorded:
 
     def __exit__(self, *_: object) -> None:
         thread.listener = self._listener
-
-
-def ungated() -> contextlib.AbstractContextManager[None]:
-    """A block whose writes a replay makes even after a failed check. See `Tape.gate`."""
-    return thread.listener.ungated() if thread.listener else contextlib.nullcontext()
 
 
 def below_autograd() -> Any:

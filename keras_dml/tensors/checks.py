@@ -2,7 +2,7 @@
 
 DirectML clamps a bad index and carries on. Reading every index back would stall the GPU, so a failed check sets a
 status on the device, and the thread's next read-back raises instead of returning numbers. Until then nothing that lasts
-may change: eager code settles the status before it writes, and a recording gates its writes by it.
+may change: a write either settles the status first, or selects by a `gate`, which takes no read-back.
 
 That needs the thread that computes to be the one that reads. So a check waits only inside `deferring`, or in a main
 thread that has no company.
@@ -11,16 +11,21 @@ thread that has no company.
 import contextlib
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from keras_dml import weak
 from keras_dml.runtime import native, recovery
-from keras_dml.tensors import constants, memory
+from keras_dml.tensors import buffers, constants, memory, wrappers
 
+Result = TypeVar("Result")
 _problems: dict[int, str] = {}
+_equal = native.primitive(native.aten.eq.Tensor_out)
+_where = native.primitive(native.aten.where.self)
+_amax = native.primitive(native.aten.amax.out)
 
 
 class _Ledger:
@@ -31,12 +36,14 @@ class _Ledger:
         self.pending: set[torch.device] = set()  # Where checks have run since the status was read.
         self.left: set[torch.device] = set()  # Where some are pending from outside of `deferring`.
         self.failed: set[torch.device] = set()  # Where the status is known to be set, and the error is due.
+        self.gates: dict[torch.device, Tensor] = {}  # For eager code, until the status is next written.
         self.deferring = 0
         self.count = 0
 
 
 class _Thread(threading.local):
     ledger: _Ledger | None = None
+    is_ungated = False
 
 
 _thread = _Thread()
@@ -54,7 +61,7 @@ def _is_alone() -> bool:
     return len(_ledgers) == 1 and threading.get_ident() == threading.main_thread().ident
 
 
-def code(problem: str) -> int:
+def _code(problem: str) -> int:
     """The status that stands for a problem. float32 holds it exactly, and it is the same in every process."""
     number = zlib.crc32(problem.encode()) >> 8 | 1
     _problems[number] = problem
@@ -62,7 +69,7 @@ def code(problem: str) -> int:
 
 
 def status(device: torch.device) -> Tensor:
-    """This thread's int32 scalar on a device: zero until a check fails, and then the `code` of a problem."""
+    """This thread's int32 scalar on a device: zero until a check fails, and then the code of a problem."""
     statuses = _own().statuses
     if device not in statuses:
         with native.aside():
@@ -74,9 +81,27 @@ def begin(device: torch.device) -> None:
     """Announce a check, before it writes to the status. `settle_if_due` must follow."""
     ledger = _own()
     ledger.count += 1
+    ledger.gates.pop(device, None)
     if not ledger.deferring and _is_alone():
         ledger.left.add(device)
     ledger.pending.add(device)
+
+
+def require(condition: Tensor, problem: str) -> None:
+    """Raise `problem`, now or later, unless a bool tensor is true throughout."""
+    size = (condition.numel(),)
+    if 0 in size:
+        return
+    device = condition.device
+    own = status(device)
+    if listener := native.thread.listener:
+        listener.checking(own)
+    begin(device)
+    code = constants.scalar(_code(problem), torch.int32, device)
+    flat = buffers.restride(memory.dense(wrappers.plain(condition)), size, (1,))
+    codes = _where(flat, buffers.restride(own, size, (0,)), buffers.restride(code, size, (0,)))
+    _amax(codes, [0], True, out=buffers.restride(own, (1,), (1,)))
+    settle_if_due(device)
 
 
 def count() -> int:
@@ -92,6 +117,44 @@ def any_pending() -> bool:
     """Whether `settle` could have anything to read. It is quick enough for every in-place operator."""
     ledger = _thread.ledger
     return len(_ledgers) > (ledger is not None) or bool(ledger and ledger.pending)
+
+
+def all_passed(device: torch.device) -> Tensor:
+    """A bool scalar on the device: whether this thread's status is zero."""
+    result = buffers.empty((1,), torch.bool, device)
+    _equal(buffers.restride(status(device), (1,), (1,)), constants.iota(1, device), out=result)
+    return buffers.restride(result, (), ())
+
+
+def gate(device: torch.device) -> Tensor | None:
+    """The condition on which a write may be kept, or None if no check can have failed."""
+    if listener := native.thread.listener:
+        return listener.gate(device)
+    ledger = _own()
+    if device not in ledger.pending:
+        return None
+    if device not in ledger.gates:
+        with native.aside():
+            ledger.gates[device] = all_passed(device)
+    return ledger.gates[device]
+
+
+def ungated(work: Callable[[], Result]) -> Result:
+    """Run code whose writes go ahead whatever the status is, as when it has applied the `gate` itself."""
+    before = _thread.is_ungated
+    try:
+        _thread.is_ungated = True
+        return work()
+    finally:
+        _thread.is_ungated = before
+
+
+def is_ungated() -> bool:
+    return _thread.is_ungated
+
+
+def is_deferring() -> bool:
+    return _own().deferring > 0
 
 
 def settle_if_due(device: torch.device) -> None:
@@ -122,14 +185,15 @@ def settle_others(device: torch.device) -> None:
                 raise _error(failed)
 
 
-def settle(device: torch.device, failed: int | None = None) -> None:
-    """Raise if a check has failed. `failed` is the value of the status, if the caller has just read it."""
+def settle(device: torch.device, has_passed: bool = False) -> None:
+    """Raise if a check has failed. `has_passed` says that the caller has just read the status, and found zero."""
     ledger = _own()
     if device in ledger.pending:
-        failed = _read(status(device)) if failed is None else failed
+        failed = 0 if has_passed else _read(status(device))
         if failed:
             error = _error(failed)
             ledger.failed.discard(device)
+            ledger.gates.pop(device, None)
             del ledger.statuses[device]
             if listener := native.thread.listener:
                 listener.refuse("it was given a value out of range")

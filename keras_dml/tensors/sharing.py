@@ -28,7 +28,8 @@ def whole(x: Tensor) -> Tensor:
 
 def has_buffer(x: Tensor) -> bool:
     """Whether it is a plain tensor on an adapter. One that wraps another, as under `torch.func`, is not."""
-    if not native.is_dml(x) or torch._C._dispatch_keys(x).has(native.Key.Python):
+    keys = torch._C._dispatch_keys(x)  # One whose data the garbage collector has cleared has none, and no device.
+    if not keys.has(native.DML) or keys.has(native.Key.Python):
         return False
     return not torch._C._functorch.is_functorch_wrapped_tensor(x)
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from keras_dml.ops import bounds
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 from keras_dml.tensors import checks
@@ -37,12 +36,7 @@ def _run_gated(
 
 
 def _gated(grad: Any) -> Any:
-    if not native.is_dml(grad):
-        return grad
-    if listener := native.thread.listener:
-        gate = listener.gate(grad.device)
-    else:
-        gate = bounds.all_passed(grad.device) if checks.is_pending(grad.device) else None
+    gate = checks.gate(grad.device) if native.is_dml(grad) else None
     return grad if gate is None else torch.where(gate, grad, 0)
 
 

@@ -1,9 +1,8 @@
 """Writes down what a step does on the device, while the step runs for real."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +14,13 @@ from keras_dml.compiler.graph import ALLOCATE, COPY, Buffer, Instruction, Operan
 from keras_dml.compiler.record import tracer
 from keras_dml.compiler.record.gradients import GradientLog
 from keras_dml.dispatch import fallback
-from keras_dml.ops import bounds
-from keras_dml.ops.elementwise import select
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, checks, constants, draws, layout, memory, wrappers
 from keras_dml.tensors.wrappers import Window
 
 WRITES_AN_ARGUMENT = "it writes to one of its arguments"
+_where = native.primitive(aten.where.self)
 
 
 class Tape:
@@ -36,7 +34,6 @@ class Tape:
         self.ungated_devices: set[torch.device] = set()  # Where a replay must not start while a check is pending.
         self._is_gated = is_gated
         self._gates: dict[torch.device, Tensor] = {}
-        self._gates_writes = True
         self.draws: dict[Operand, draws.Draw] = {}  # They are inputs too.
         self._generator = draws.state()  # Where those draws leave it.
         self._drawn: dict[tuple[bytes, str], Buffer] = {}
@@ -138,16 +135,8 @@ class Tape:
             return None
         if device not in self._gates:
             self._add_status(checks.status(device))
-            self._gates[device] = bounds.all_passed(device)
+            self._gates[device] = checks.all_passed(device)
         return self._gates[device]
-
-    @contextlib.contextmanager
-    def ungated(self) -> Iterator[None]:
-        before, self._gates_writes = self._gates_writes, False
-        try:
-            yield
-        finally:
-            self._gates_writes = before
 
     def on_view(self, view: Tensor, base: Tensor) -> None:
         if view is not base:
@@ -156,7 +145,7 @@ class Tape:
     def run(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
         args, kwargs = fallback.each(tracer.untraced, (args, kwargs))
         target: Any = args[1] if op is COPY else kwargs.get("out") if op.namespace == "aten" else None
-        if self._gates_writes and self._is_state(target) and (gate := self.gate(target.device)) is not None:
+        if not checks.is_ungated() and self._is_state(target) and (gate := self.gate(target.device)) is not None:
             return self._run_gated(op, args, kwargs, target, gate)
         returned = tracer.unheard(op, args, kwargs)
         if op is aten._reshape_alias.default:
@@ -174,10 +163,17 @@ class Tape:
         return x is not None and self.operand(x).buffer.role is Role.STATE
 
     def _run_gated(self, op: OpOverload, args: tuple, kwargs: dict, target: Tensor, gate: Tensor) -> Tensor:
-        with self.ungated():
-            new = buffers.allocate(target.shape, target.stride(), target.dtype, target.device)
-            self.run(op, (args[0], new), kwargs) if op is COPY else self.run(op, args, {**kwargs, "out": new})
-            return memory.copy(target, select(gate, new, target))
+        """The operator writes to a temporary, which the target gets only if the gate is open."""
+        new = buffers.allocate(target.shape, target.stride(), target.dtype, target.device)
+        if op is COPY:
+            self.run(op, (args[0], new), kwargs)
+        else:
+            self.run(op, args, {**kwargs, "out": new})
+        sizes, (steps,) = layout.coalesce(new.shape, [new.stride()], layout.memory_order(new.shape, new.stride()))
+        old = buffers.restride(target, sizes, steps)
+        chosen = _where(buffers.restride(gate, sizes, (0,) * len(sizes)), buffers.restride(new, sizes, steps), old)
+        checks.ungated(lambda: memory.copy(old, chosen))
+        return target
 
     def _append(self, instruction: Instruction) -> None:
         if self._windows and not self._windows.keys().isdisjoint(instruction.buffers):

@@ -12,10 +12,10 @@ from keras_dml import weak
 from keras_dml.keras_patches.distribution import steps
 from keras_dml.keras_patches.distribution.joining import is_parallel
 from keras_dml.keras_patches.fast_paths import core
-from keras_dml.ops import bounds
 from keras_dml.parallel import buckets
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
+from keras_dml.tensors import checks
 
 
 class _Thread(threading.local):
@@ -53,15 +53,12 @@ def _averaged(optimizer: keras.Optimizer, grads: list[Any]) -> list[Tensor | Non
         known[key] = buckets.Buckets([failed, *present], repr(list(given)))
     any_failed, *sums = known[key].summed([failed, *present], steps.share(failed.device))
     if native.is_dml(failed):  # The worker at fault keeps its own message.
-        bounds.require((any_failed == 0) | (failed != 0), "a value in another worker's batch")
+        checks.require((any_failed == 0) | (failed != 0), "a value in another worker's batch")
     means = dict(zip(given, sums, strict=True))
     return [means.get(at) for at in range(len(grads))]
 
 
 def _failed(device: torch.device) -> Tensor:
-    """One if a check has failed on this worker. It travels with the gradients, so that no other applies them.
-
-    An eager step has raised by the time it would send them.
-    """
-    gate = native.thread.listener.gate(device) if native.thread.listener and device.type != "cpu" else None
+    """One if a check has failed on this worker. It travels with the gradients, so that no other applies them."""
+    gate = None if device.type == "cpu" else checks.gate(device)
     return torch.zeros((), dtype=torch.float32, device=device) if gate is None else (~gate).float()

@@ -8,16 +8,13 @@ import keras
 import numpy as np
 import torch
 
+from keras_dml import weak
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.parallel import job
-
-_UNLISTED = "_keras_dml_unlisted_metrics"  # An attribute of a model.
 
 
 class _Unlisted:
     """The means that a model's steps update, though its `metrics` lack them. A replay would not show them again."""
-
-    __slots__ = ("before", "count", "metrics")
 
     def __init__(self) -> None:
         self.metrics: dict[Hashable, weakref.ref[keras.Metric]] = {}  # The keys are the same on every worker.
@@ -30,15 +27,14 @@ class _Unlisted:
         return found
 
 
-def _unlisted(model: keras.Model) -> _Unlisted:
-    return vars(model).setdefault(_UNLISTED, _Unlisted())
+_unlisted: weak.KeyDictionary[keras.Model, _Unlisted] = weak.KeyDictionary()
 
 
 def note_update(model: keras.Model, metric: keras.Metric) -> None:
     """Called before a step updates a mean."""
-    if _UNLISTED not in vars(model) or any(x is metric.total for x in model.metrics_variables):
+    if model not in _unlisted or any(x is metric.total for x in model.metrics_variables):
         return
-    unlisted = _unlisted(model)
+    unlisted = _unlisted[model]
     if not any(each is metric for each in unlisted.living().values()):
         unlisted.count += 1
         unlisted.metrics[unlisted.count, metric.name] = weakref.ref(metric)
@@ -58,7 +54,7 @@ class Totals:
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._unlisted = _unlisted(model)
+        self._unlisted = _unlisted.setdefault(model, _Unlisted())
         self._before: dict[int, np.ndarray] = {}
         self._known: dict[int, tuple[Any, int, Any]] = {}
         self._names: set[str] | None = None  # Of the model's own results.

@@ -22,7 +22,7 @@ from keras_dml.keras_patches.optimizers import flat_state
 from keras_dml.keras_patches.optimizers.update_rules import RULES, has_rule
 from keras_dml.patching import replace
 from keras_dml.runtime import native
-from keras_dml.tensors import constants
+from keras_dml.tensors import checks, constants
 
 _ACCUMULATED, _AVERAGE = "_accumulated_gradients", "_model_variables_moving_average"
 _PASSED_OVER = (
@@ -107,12 +107,12 @@ def step(
 ) -> Any:
     """Update the variables. Given a loss scale, returns whether the gradients were finite.
 
-    In a recording, the gate of the checks is one more condition. That costs less than gating each variable's write.
+    The gate of the checks is one more condition. That costs less than gating each variable's write.
     """
-    listener = native.thread.listener
-    gate = listener.gate(grads[0].device) if listener and grads else None
-    with native.ungated():
-        return _step(optimizer, grads, variables, scale, gate)
+    device = optimizer._iterations._value.device
+    checks.settle_others(device)
+    gate = checks.gate(device)
+    return checks.ungated(lambda: _step(optimizer, grads, variables, scale, gate))
 
 
 def _step(

@@ -41,6 +41,16 @@ def _loop(original: Function, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+@patch(core.Variable, "_direct_assign", why="In a loop that reads its own results, a gate saves a read-back.")
+def _assign(original: Function, variable: keras.Variable, value: Any) -> None:
+    old = variable._value
+    can_gate = checks.any_pending() and checks.is_deferring() and not native.thread.listener
+    if not (can_gate and native.is_dml(old) and native.is_dml(value)) or (gate := checks.gate(old.device)) is None:
+        return original(variable, value)
+    with torch.no_grad():
+        checks.ungated(lambda: original(variable, torch.where(gate, value, old)))
+
+
 @patch(python_utils, "pythonify_logs", why="It reads each log by itself, and swallows any error.", aliases="keras")
 def _pythonify(original: Function, logs: Any) -> Any:
     if not is_open():
@@ -87,7 +97,7 @@ def fetched(all_logs: list[Any]) -> list[Any]:
     status = [checks.status(device)] if checks.is_pending(device) else []
     with torch.no_grad():
         values = memory.fetch(torch.cat([x.float().view(1) for x in scalars + status])).tolist()
-    checks.settle(device, int(values[-1]) if status else None)
+    checks.settle(device, has_passed=values[-1] == 0)
     following = iter(values)
     return [_replace(logs, lambda x: next(following) if _is_scalar(x) else x) for logs in all_logs]
 
