@@ -51,7 +51,7 @@ class Entry(NamedTuple):
     # The recorded arguments that code which was not followed may also have reached in another way. The recording
     # could not tell those uses from the argument's, so it takes no other tensor in the place of one that lives.
     suspects: dict[int, weakref.ref]
-    had_losses: list[bool] | None  # Which layers had any before, where the user's code may leave them there.
+    had_losses: list[tuple[keras.Layer, bool]]  # For the layers whose losses the user's code has left as they were.
 
     @property
     def holds(self) -> bool:
@@ -61,17 +61,13 @@ class Entry(NamedTuple):
         for place, reference in self.suspects.items():
             if (recorded := reference()) is not None and recorded is not tensors[place]:
                 return False
-        if self.had_losses is not None and self.had_losses != have_losses(self.layers):
+        if self.had_losses and any(bool(layer._losses) != had for layer, had in self.had_losses):
             return False
         return self.reachable.keys().isdisjoint(map(id, tensors)) and self.recording.accepts(tensors)
 
     def may_reach(self, x: Tensor) -> bool:
         """If not, the step has been seen to run without using x."""
         return id(x) in self.reachable or any(reference() is x for reference in self.suspects.values())
-
-
-def have_losses(layers: Sequence[keras.Layer]) -> list[bool]:
-    return [bool(layer._losses) for layer in layers]
 
 
 class Recordings:

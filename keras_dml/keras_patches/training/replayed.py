@@ -23,6 +23,7 @@ from keras_dml.keras_patches.training.recordings import Entry, Outside, Recordin
 from keras_dml.keras_patches.training.signatures import Arguments
 from keras_dml.keras_patches.training.user_code.reach import Reach
 from keras_dml.keras_patches.training.user_code.trace import Trace
+from keras_dml.patching import Function, patch
 from keras_dml.runtime import native, pool
 from keras_dml.tensors import checks
 
@@ -36,10 +37,19 @@ _OR_ELSE = "; compile with jit_compile=True if that can be left out of most step
 
 
 class _Thread(threading.local):
-    is_inside = False  # What one of these functions calls is a part of it, and is not recorded alone.
+    def __init__(self) -> None:
+        self.is_inside = False  # What one of these functions calls is a part of it, and is not recorded alone.
+        self.cleared: set[int] = set()  # The ids of the layers whose losses the last recorded call has cleared.
 
 
 _thread = _Thread()
+
+
+@patch(keras.Layer, "_clear_losses", why="A recording must know whose losses a step replaces.")
+def _clear_losses(original: Function, layer: keras.Layer) -> None:
+    if _thread.is_inside and native.thread.listener:
+        _thread.cleared.add(id(layer))
+    original(layer)
 
 
 def supports_jit(layers: Sequence[keras.Layer]) -> bool:
@@ -232,7 +242,8 @@ class Replayed:
             return leaves
 
         has_user_code = bool(before.user_code or outside)
-        had_losses = recordings.have_losses(before.layers) if outside else None
+        had_losses = [(layer, bool(layer._losses)) for layer in before.layers if outside]
+        _thread.cleared = set()
         optimizers = Snapshot(tuple(before.torch_optimizers))
         known = [x for x in before.tensors.values() if native.is_dml(x)]
         work = functools.partial(record, step, arguments.tensors, known, has_user_code, follows_checks)
@@ -262,6 +273,7 @@ class Replayed:
             for place, x in enumerate(arguments.tensors)
             if is_unseen and (earlier is None or earlier.may_reach(x))
         }
+        had_losses = [pair for pair in had_losses if id(pair[0]) not in _thread.cleared]
         entry = Entry(recording, structures[0], before.layers, own_after, new_outside, reachable, suspects, had_losses)
         self._recordings.add(key, entry)
         return results

@@ -382,3 +382,16 @@ def test_the_losses_of_a_model_that_is_reached_and_not_called():
     found = [project(new()) for _ in range(ROUNDS)]
     model(new())
     return found, project(new()), len(model.losses)
+
+
+def test_losses_that_a_step_clears_are_no_reason_to_run_it_eagerly():
+    class Penalizing(layers.Layer):
+        def call(self, x, training=False):
+            if training:
+                self.add_loss(ops.mean(x * x))
+            return x
+
+    model, data = keras.Sequential([keras.Input((4,)), layers.Dense(4), Penalizing()]), np.ones((2, 8, 4))
+    model.compile("sgd", "mse")
+    model.fit(*data, batch_size=2, epochs=3, validation_data=tuple(data), verbose=0)
+    assert model.train_function.replays == 3 * 4 - 2
