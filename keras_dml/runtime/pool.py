@@ -5,6 +5,8 @@ of every size's peak, about twice what is ever in use. Freeing 512 tiny buffers 
 """
 
 import contextlib
+import functools
+import math
 import threading
 from collections.abc import Iterator
 
@@ -51,8 +53,18 @@ def drain(device: torch.device) -> None:
     release(device)
 
 
+@functools.cache
+def _share_of_budget(device: torch.device) -> float:
+    """The most that freed buffers may take up. They must not be what fills a small adapter.
+
+    On Windows, running out of memory inside one of torch-directml's operators leaves a mutex locked for good.
+    """
+    stats = usage.measure(device.index or 0)
+    return stats["budget"] / 8 if stats["budget"] and stats["allocated"] is None else math.inf
+
+
 def count(size: int, device: torch.device) -> None:
     """Hear of allocations."""
     thread.allocated += size * thread.lean
-    if thread.allocated > _INTERVAL:
+    if thread.allocated > min(_INTERVAL, _share_of_budget(device)):
         drain(device)
