@@ -125,6 +125,22 @@ def test_a_step_may_take_its_batch_apart():
     return model.weights
 
 
+@pytest.mark.xfail(
+    reason="torch lets a second derivative reach a tensor through uses from before it required a gradient, but not "
+    "under hooks on saved tensors, which the call that is being recorded has.",
+    raises=AssertionError,
+)
+@outcome("can still be differentiated")
+def test_a_second_derivative_for_an_argument_that_was_used_before_it_required_one():
+    weight, found = new().requires_grad_(), []
+    model = as_model(lambda x: x * weight + x.requires_grad_())
+    for _ in range(ROUNDS):
+        (slope,) = torch.autograd.grad(model(x := new()).square().sum(), weight, create_graph=True)
+        slope.sum().backward()
+        found.append(x.grad)
+    return found
+
+
 @outcome("can still be differentiated")
 def test_a_loss_that_moves_a_teacher_keeps_its_gradient():
     teacher = copy.deepcopy(net := linear())
