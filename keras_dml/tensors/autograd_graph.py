@@ -15,6 +15,11 @@ def needs_formula(*grads: Tensor | None) -> bool:
     return torch.is_grad_enabled() or any(test(grad) for grad in grads if grad is not None for test in batched)
 
 
+def version(x: Tensor) -> int:
+    """How many writes to a tensor autograd has counted. It counts none for an inference tensor."""
+    return 0 if x.is_inference() else x._version
+
+
 def nodes_from(roots: Sequence[Tensor]) -> set[Any]:
     """All that a backward pass from these tensors can reach."""
     return {*nodes_after(roots), *(x.grad_fn for x in roots if x.grad_fn)}

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,12 @@ def hearing_grad() -> Iterator[None]:
             _hearing.remove(block)
             if not _hearing:
                 patching.undo("recording")
+
+
+def owners_of(tensors: Iterable[Tensor], arguments: Sequence[Tensor]) -> list[Owner]:
+    """The tensors, with each argument given by its place. `resolve` undoes it, for another call's arguments."""
+    places = {id(x): place for place, x in enumerate(arguments)}
+    return [places.get(id(x), x) for x in tensors]
 
 
 def resolve(owners: Sequence[Owner], arguments: Sequence[Tensor]) -> list[Tensor]:

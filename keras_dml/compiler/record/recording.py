@@ -4,6 +4,7 @@ The step is given its real arguments, so the recorded call is an eager call in a
 """
 
 import dataclasses
+import functools
 import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +16,21 @@ from torch import Tensor
 from keras_dml.compiler.executors import Executable, Executor
 from keras_dml.compiler.graph import Graph, Operand
 from keras_dml.compiler.record import border, tracer
-from keras_dml.compiler.record.gradients import GradientEffects, Owner, get_grad, hearing_grad, resolve, set_grad
-from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT, Tape, version
+from keras_dml.compiler.record.gradients import (
+    GradientEffects,
+    Owner,
+    get_grad,
+    hearing_grad,
+    owners_of,
+    resolve,
+    set_grad,
+)
+from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT, Tape
 from keras_dml.compiler.verifier import InvalidGraph
 from keras_dml.runtime import native
 from keras_dml.runtime.direct3d import private_layout
 from keras_dml.tensors import checks, draws, dtypes, rebinding, sharing
+from keras_dml.tensors.autograd_graph import version
 from keras_dml.tensors.wrappers import Window
 
 Step = Callable[[Sequence[Tensor]], list[Any]]
@@ -59,7 +69,18 @@ class Recording:
     def accepts(self, arguments: Sequence[Tensor]) -> bool:
         """A window is read before the step begins, so it must not be a view of what the step changes."""
         windows = [x for x in arguments if isinstance(x, Window)] if self.written else ()
-        return self.gradients.hold(arguments) and not (windows and _share_memory(windows, self.written))
+        return self.gradients.hold(arguments) and not (windows and self._writes_to(windows))
+
+    def _writes_to(self, tensors: Iterable[Tensor]) -> bool:
+        try:
+            return not self._written_regions.isdisjoint(map(sharing.region, tensors))
+        except private_layout.Refused:  # It cannot be told.
+            return True
+
+    @functools.cached_property
+    def _written_regions(self) -> set[private_layout.Region]:
+        """They stay where they are for as long as it `holds`."""
+        return set(map(sharing.region, self.written))
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Any]:
         for device in self.ungated:
@@ -77,13 +98,6 @@ class Recording:
         for device in self.statuses:
             checks.settle_if_due(device)
         return fill(self.template, outputs)
-
-
-def _share_memory(some: Iterable[Tensor], others: Iterable[Tensor]) -> bool:
-    try:
-        return not set(map(sharing.region, some)).isdisjoint(map(sharing.region, others))
-    except private_layout.Refused:  # It cannot be told.
-        return True
 
 
 @dataclasses.dataclass
@@ -169,14 +183,14 @@ def record(
     if any(places[id(x)] in aliased or x.requires_grad or not border.is_plain(x) for _, x in grads):
         tape.refuse("it leaves a gradient that shares its memory, or has a gradient or attributes of its own")
 
-    arguments: dict[int, Owner] = {id(x): place for place, x in enumerate(inputs)}
+    graded = owners_of([x for x, _ in grads], inputs)
     needed = tape.gradients.needed()
     effects = GradientEffects(
-        needed=[arguments.get(id(x), x) for x, _ in needed],
+        needed=owners_of([x for x, _ in needed], inputs),
         missing=[is_missing for _, is_missing in needed],
         marked=[place for place, x in enumerate(inputs) if x.requires_grad and not required[place]],
-        cleared=[arguments.get(id(x), x) for x in cleared],
-        graded=[(arguments.get(id(x), x), places[id(grad)]) for x, grad in grads],
+        cleared=owners_of(cleared, inputs),
+        graded=[(owner, places[id(grad)]) for owner, (_, grad) in zip(graded, grads, strict=True)],
     )
     if any(was and not x.requires_grad for x, was in zip(inputs, required, strict=True)):
         tape.refuse("it detaches one of its arguments in place")
@@ -192,7 +206,7 @@ def record(
         tape,
         Graph([*given, *tape.draws, *tape.statuses.values()], tape.instructions, outputs, len(tensors) - len(returned)),
         effects,
-        [arguments.get(id(x), x) for x in modified],
+        owners_of(modified, inputs),
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keras_dml.compiler.executors import Executable, Executor
-from keras_dml.compiler.record.gradients import Owner, resolve
+from keras_dml.compiler.record.gradients import Owner, owners_of, resolve
 from keras_dml.compiler.record.recording import Attempt, Recording, fill
 from keras_dml.tensors.autograd_graph import leaves_of, nodes_from
 
@@ -46,9 +46,8 @@ def finish(attempt: Attempt, lower: Executor) -> Spent | str:
     if isinstance(recording := attempt.returning(len(attempt.returned)).finish(lower), str):
         return recording
     places = [place for place, x in enumerate(attempt.returned) if x.requires_grad]
-    arguments: dict[int, Owner] = {id(x): place for place, x in enumerate(attempt.inputs)}
     leaves = filter(attempt.tape.outlives, leaves_of(nodes_from(attempt.returned)))
-    return Spent(recording, attempt.template, places, [arguments.get(id(x), x) for x in leaves])
+    return Spent(recording, attempt.template, places, owners_of(leaves, attempt.inputs))
 
 
 class _Freed(torch.autograd.Function):

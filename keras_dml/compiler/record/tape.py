@@ -17,6 +17,7 @@ from keras_dml.dispatch import fallback
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, checks, constants, draws, layout, memory, wrappers
+from keras_dml.tensors.autograd_graph import version
 from keras_dml.tensors.wrappers import Window
 
 WRITES_AN_ARGUMENT = "it writes to one of its arguments"
@@ -224,10 +225,6 @@ class Tape:
         if self.operand(tracer.untraced(tensor)).buffer in self._varying:
             layer = fallback.current_layer()
             self._refuse_here(f"{f'layer {layer}' if layer else 'it'} reads a value back to the host")
-
-
-def version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.parallel import buckets, job
+from keras_dml.tensors.autograd_graph import version
 
 _SEED_STRIDE = 0x3C6EF35F  # Layers often have seeds 1, 2 and 3, so adding the rank would give them each other's masks.
 _BATCH_NORMS = (keras.layers.BatchNormalization, torch.nn.modules.batchnorm._BatchNorm)
@@ -131,10 +132,9 @@ class State:
         found = set()
         for at, slot in enumerate(slots):
             x = slot.tensor
-            version = 0 if x.is_inference() else x._version
             last, last_version = self._marks.get(id(slot), (None, 0))
-            if x is not last or version != last_version:
-                self._marks[id(slot)] = x, version
+            if x is not last or version(x) != last_version:
+                self._marks[id(slot)] = x, version(x)
                 found.add(at)
         return found
 
