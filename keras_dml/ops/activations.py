@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops import reusing
-from keras_dml.ops.division import divide
-from keras_dml.ops.elementwise import FLOATS, apply, constant, greater, in_float32
+from keras_dml.ops.division import divide, rough
+from keras_dml.ops.elementwise import apply, constant, greater, in_float32
 from keras_dml.ops.reusing import add, mul
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
@@ -22,13 +22,15 @@ _GELU_SCALE, _GELU_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
 def _formula(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda function: kernel(op, note="A formula, in float32.")(in_float32(function))
+    return lambda function: kernel(op, note="A formula, in float32.")(in_float32(rough(function)))
 
 
 @kernel(aten.relu.default)
 def relu(x: Tensor) -> Tensor:
     """The native kernel turns NaN into 0, which would hide a diverged model."""
-    if x.dtype in FLOATS:
+    if x.dtype is torch.float16:  # A small one has no reciprocal.
+        return x.masked_fill(x < 0, 0)
+    if x.dtype is torch.float32:
         zeros = apply(divide, constant(-0.0, x), x)
         return apply(greater, x, zeros, over=zeros)  # Only if both are NaN is their maximum.
     return x.clamp_min(0)

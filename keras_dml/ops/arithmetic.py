@@ -41,8 +41,10 @@ def add(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
             raise Unsupported("alpha does not suit the dtype")
         if not isinstance(b, Tensor):
             b = (float(b) if dtype.is_floating_point and not b else b) * alpha  # The integer 0 has no sign.
+        elif alpha == -1 and b.dtype is dtype is torch.float16:
+            b = apply(multiply, cast(b, dtype), constant(-1, b))
         else:
-            b = binary(multiply, b, alpha, torch.float32 if dtype is torch.float16 and alpha != -1 else dtype, device)
+            b = binary(multiply, b, alpha, torch.float32 if dtype is torch.float16 else dtype, device)
             if b.dtype is not dtype:
                 return cast(binary(memory.add, a, b, b.dtype, device), dtype)
     return binary(memory.add, a, b, dtype, device)
@@ -70,10 +72,10 @@ def mul(a: Operand, b: Operand) -> Tensor:
 
 @kernel(aten.div.Tensor, aten.div.Tensor_mode)
 def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
-    """The native kernel swaps a scalar first operand, and rounds integers through float32."""
+    """A whole quotient is exact. Natively, a scalar first operand is swapped, and integers go through float32."""
     dtype, device = promote(a, b)
     if rounding_mode is None:
-        return binary(division.divide, a, b, floating(dtype), device)
+        return division.quotient(a, b, floating(dtype), device)
     return division.rounded(a, b, rounding_mode)
 
 
@@ -131,6 +133,7 @@ def addcmul(x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Tensor:
 
 
 @kernel(aten.addcdiv.default, note="A quotient and a sum.")
+@division.rough
 def addcdiv(x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Tensor:
     if not x.dtype is a.dtype is b.dtype:
         raise Unsupported("the dtypes differ")

@@ -1,19 +1,66 @@
-"""Rounded division and remainders of integers. DirectML's are inexact for int64 and for floats."""
+"""Quotients and remainders. A driver divides floats by a reciprocal, and DirectML is inexact for int64."""
 
+import functools
 import math
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops import bounds
-from keras_dml.ops.elementwise import Operand, apply, cast, computing, in_float32, operand, promote
+from keras_dml.ops import bounds, idioms
+from keras_dml.ops.elementwise import Operand, apply, cast, computing, follow, in_float32, operand, promote
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
 
 divide, _remainder = primitive(aten.div.out), primitive(aten.remainder.Tensor_out)
 # Less than 1 by more than float32's errors, so that an estimated quotient never overshoots.
 _SHORT = 1 - 2**-20
+Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+
+
+class _Thread(threading.local):
+    is_rough = False
+
+
+_thread = _Thread()
+
+
+def rough(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Mark a formula in which a quotient's last bit cannot matter. Its divisions are the driver's, in one dispatch."""
+
+    @functools.wraps(function)
+    def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        before = _thread.is_rough
+        try:
+            _thread.is_rough = True
+            return function(*args, **kwargs)
+        finally:
+            _thread.is_rough = before
+
+    return run
+
+
+def is_rough() -> bool:
+    """A gradient is rough too. A forward pass that is repeated during the backward one has gradients enabled."""
+    return _thread.is_rough or (torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled())
+
+
+def quotient(a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Of floats. One that is a whole number is exact, unless the divisor is a Python number that is none.
+
+    In float16, the reciprocal of a small divisor would overflow, and rounding from float32 needs no correction.
+    """
+    computing(dtype)
+    x, y = operand(a, torch.float32, device), operand(b, torch.float32, device)
+    if dtype is torch.float16 or is_rough():
+        return cast(apply(divide, x, y), dtype)
+    if isinstance(b, Tensor) or abs(b) > idioms.LARGE_DIVISOR:
+        return follow(idioms.ANY_QUOTIENT, x, y)
+    is_plain = not float(b).is_integer() or abs(math.frexp(b)[0]) in (0, 0.5)  # A power of two has an exact reciprocal.
+    return apply(divide, x, y) if is_plain else follow(idioms.QUOTIENT, x, y)
 
 
 def _integers(a: Operand, b: Operand) -> tuple[Tensor, Tensor]:

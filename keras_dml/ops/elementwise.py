@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch import fallback
+from keras_dml.ops import idioms, rounding
+from keras_dml.ops.idioms import SMALL
 from keras_dml.runtime import adapters
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
@@ -18,11 +20,10 @@ from keras_dml.tensors.constants import Number
 
 Operand = Tensor | Number
 FLOATS = (torch.float32, torch.float16)
-SMALL = 1 << 18  # Up to this many elements, an operator costs its dispatch and no more.
 # The device's narrow integers saturate where the CPU's wrap, so they are widened for arithmetic.
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _DIRECT_CASTS = {
-    torch.float32: (torch.float64, torch.int32, torch.int64),
+    torch.float32: (torch.float16, torch.float64, torch.int32, torch.int64),
     torch.float16: (torch.float32, torch.int32),
     torch.float64: (torch.float32,),
     torch.int64: (torch.float32, torch.int32),
@@ -76,6 +77,13 @@ def select(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return result if plan.direct else restride(result, plan.shape, plan.strides)
 
 
+def follow(idiom: idioms.Idiom, *operands: Tensor) -> Tensor:
+    """Run an idiom over plain operands, whatever their rank and layout."""
+    plan, operands = _walk(operands)
+    result = idioms.run(idiom, operands)
+    return result if plan.direct else restride(result, plan.shape, plan.strides)
+
+
 def constant(value: Number, like: Tensor) -> Tensor:
     return constants.scalar(value, like.dtype, like.device)
 
@@ -88,8 +96,8 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x
     if dtype is torch.float64 and not adapters.has_float64(device.index):
         raise Unsupported("the adapter has no float64")
-    if (source, dtype) == (torch.float32, torch.float16):
-        return _to_half(x, 2.0**112, 2.0**-112)
+    if (source, dtype) == (torch.float32, torch.float16) and not rounding.casts_round(device):
+        return follow(idioms.TO_HALF, x)
     if (source, dtype) == (torch.int32, torch.int16):  # Without native 16-bit types the conversion saturates.
         x = apply(
             memory.add,
@@ -116,20 +124,9 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return cast(cast(x, torch.float32 if dtype.is_floating_point or dtype is torch.int64 else torch.int32), dtype)
 
 
-def _to_half(x: Tensor, up: float, down: float) -> Tensor:
-    """Direct3D converts a finite number to 65504 at most. Times `up`, one that is too large is infinite already."""
-    scaled = apply(multiply, x, constant(up, x))
-    flat = restride(scaled, (scaled.numel(),), (1,))
-    multiply(flat, constant(down, x), out=flat)
-    return apply(lambda y, out: buffers.copy_from(y, out), scaled, dtype=torch.float16)
-
-
 def overflowing(result: Tensor) -> Tensor:
     """A native kernel's result, in which a float16 65504 becomes infinite: Direct3D stores that for a larger number."""
-    if result.dtype is not torch.float16:
-        return result
-    up = 2.0**128 / 65488  # Between the two largest float16 values.
-    return _to_half(cast(result, torch.float32), up, (1 + 2**-20) / up)  # A little more, as the conversion truncates.
+    return follow(idioms.OVERFLOWING, result) if result.dtype is torch.float16 else result
 
 
 def _sum_of_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -183,12 +180,15 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 def binary(run: Callable[..., Any], a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
     work = computing(dtype)
-    if work is torch.float16 and not (_fits_half(a) and _fits_half(b)):
+    is_exact = run in (lesser, greater)
+    if work is torch.float16 and not (
+        _fits_half(a) and _fits_half(b) and (is_exact or rounding.arithmetic_rounds(device))
+    ):
         work = torch.float32
     elif work is not dtype:
         a, b = _wrapped(a, dtype), _wrapped(b, dtype)
     result = apply(run, operand(a, work, device), operand(b, work, device))
-    if run not in (lesser, greater) and torch._C._current_graph_task_id() >= 0:
+    if not is_exact and torch._C._current_graph_task_id() >= 0:
         result = overflowing(result)  # Loss scaling must see an overflow, whatever a driver does in one kernel.
     return cast(result, dtype)
 

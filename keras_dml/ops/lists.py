@@ -3,9 +3,10 @@
 import functools
 
 from keras_dml.dispatch.registry import aten_operators, kernel
+from keras_dml.ops.division import rough
 from keras_dml.runtime import native
 
 for _op in aten_operators():
     if _op.name().startswith("aten::_foreach_") and not _op._overloadname.endswith("out"):
         _loop = functools.partial(_op._op_dk, native.serving_key(_op, native.Key.CPU))
-        kernel(_op, raw=True, note="A loop over the tensors.")(_loop)
+        kernel(_op, raw=True, note="A loop over the tensors.")(rough(_loop))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops import bounds
+from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import constant, in_float32
 from keras_dml.ops.indexing import pick, take
 from keras_dml.ops.scattering import put
@@ -17,6 +18,7 @@ from keras_dml.runtime.native import aten
 NONE, MEAN, SUM = range(3)
 
 
+@rough
 def reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
@@ -36,6 +38,7 @@ def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> 
 
 @kernel(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, note="A gather; the labels are checked.")
 @in_float32
+@rough
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
     axis, index, skipped, factor = _classes(x, target, weight, ignored)
     losses = (pick(x, axis, index) * -factor).masked_fill(skipped, 0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import reusing
+from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import FLOATS, cast, computing
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
@@ -66,6 +67,7 @@ def _others(x: Tensor, axis: int) -> Shape:
     return tuple(each for each in range(x.dim()) if each != axis)
 
 
+@rough
 def moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance of each channel of a float32 tensor."""
     axes = _others(x, axis)

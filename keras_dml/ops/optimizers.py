@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
+from keras_dml.ops.division import rough
 from keras_dml.runtime.native import aten
 
 _NOTE = "A formula for each tensor, which a recorded step fuses."
@@ -39,6 +40,7 @@ def _corrections(steps: Tensor, decay: float) -> Tensor:
     return -(steps * math.log(decay)).expm1() if decay else torch.ones_like(steps)
 
 
+@rough
 def _adam(is_decoupled: bool, weights: list[Tensor], grads: list[Tensor], *state: list[Tensor], **given: Any) -> None:
     (means, squares, largest, steps), rate, decay = state, given.pop("lr"), given.pop("weight_decay")
     first, second, epsilon, amsgrad = map(given.pop, ("beta1", "beta2", "eps", "amsgrad"))

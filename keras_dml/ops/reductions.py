@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel, shortcut
+from keras_dml.ops import division
 from keras_dml.ops.elementwise import FLOATS, SMALL, cast, computing, in_float32, sum_into
 from keras_dml.ops.indexing import in_three
 from keras_dml.ops.wide import comparable
@@ -91,12 +92,15 @@ def nansum(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dty
     return total(x.masked_fill(x.isnan(), 0), dims, keepdim, dtype)
 
 
-@kernel(aten.mean.dim, note="Any rank; float16 is summed in float32.")
+@kernel(aten.mean.dim, note="Any rank; float16 is summed in float32. A whole mean is exact.")
 def mean(x: Tensor, dims: Dims, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     if not (dtype or x.dtype).is_floating_point:
         raise Unsupported("integers have no mean")
     x, dtype = _accumulator(x, dtype)
-    return cast(reduce(_mean, x, axes_of(x, dims), keepdim), dtype)
+    count = math.prod(x.shape[axis] for axis in axes_of(x, dims))
+    if dtype is torch.float16 or count.bit_count() == 1 or division.is_rough():
+        return cast(reduce(_mean, x, axes_of(x, dims), keepdim), dtype)
+    return division.quotient(reduce(sum_into, x, axes_of(x, dims), keepdim), count, dtype, x.device)
 
 
 def _halving_product(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import reusing
+from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import constant, in_float32
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
@@ -41,6 +42,7 @@ def logarithms_of_numbers(rows: Tensor) -> Tensor:
     return result
 
 
+@rough
 def _logarithms(rows: Tensor) -> Tensor:
     """A row of two or more never adds up to 0, so 0 over its sum is either 0 or NaN."""
     result = logarithms_of_numbers(rows)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
+from keras_dml.ops import idioms
+from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import (
     Operand,
     apply,
@@ -15,6 +17,7 @@ from keras_dml.ops.elementwise import (
     constant,
     equal,
     floating,
+    follow,
     in_float32,
     operand,
     promote,
@@ -33,11 +36,19 @@ def _native(name: str) -> Unary:
 
 
 def _floating(name: str, function: Unary, note: str) -> None:
-    kernel(getattr(aten, name).default, note=note)(in_float32(function, promoting=True))
+    kernel(getattr(aten, name).default, note=note)(in_float32(rough(function), promoting=True))
 
 
-for _name in ("sqrt", "exp", "log", "sin", "cos", "tan", "sigmoid"):
+for _name in ("sqrt", "exp", "log", "sigmoid"):
     _floating(_name, _native(_name), "Native, in float32.")
+
+
+def _within_a_turn(function: Unary) -> Unary:
+    return lambda x: function(follow(idioms.ANGLE, x))
+
+
+for _name in ("sin", "cos", "tan"):
+    _floating(_name, _within_a_turn(_native(_name)), "Whole turns are taken off first: Direct3D promises only 50.")
 
 
 def _keeping_zeros(function: Unary) -> Unary:
@@ -138,6 +149,7 @@ _floating("atanh", lambda x: (x.log1p() - (-x).log1p()) * 0.5, "A formula, in fl
 kernel(aten.frac.default, note="Missing natively.")(in_float32(lambda x: x - x.trunc()))
 
 
+@rough
 def signbit(x: Tensor) -> Tensor:
     """Whether a number, -0.0 included, is negative. The sign of a NaN cannot be seen."""
     return (x < 0) | (1 / x < 0)

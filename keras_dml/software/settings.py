@@ -6,6 +6,7 @@ RANGES = {
     "SOFTDML_ADAPTERS": (0, 16),
     "SOFTDML_BASIC_RENDER": (0, 1),
     "SOFTDML_STRICT": (0, 1),
+    "SOFTDML_ROUND_CASTS": (0, 1),
     "SOFTDML_FLOAT64": (0, 1),
     "SOFTDML_FLOAT16": (0, 1),
     "SOFTDML_INT64": (0, 1),

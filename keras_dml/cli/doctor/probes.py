@@ -25,6 +25,12 @@ def _functions(x: Tensor) -> list[Tensor]:
     return [*curves, (x * 0.2).tan(), x.round(), x.relu(), F.gelu(x), F.silu(x), F.elu(x), F.leaky_relu(x)]
 
 
+def _large_angles(x: Tensor) -> list[Tensor]:
+    """Those of position encodings. Their products are exact."""
+    angles = (x.detach() * 64).round() * 128 + torch.arange(x.shape[-1], device=x.device) * 0.25
+    return [angles.sin(), angles.cos()]
+
+
 def _comparisons(x: Tensor) -> list[Tensor]:
     y, odd = x.flip(0), x.detach().round() / x.detach().floor()
     logic = [(x > 0) & (y <= 0), (x < y) | (x >= 1), (x > 0) ^ (y > 0), ~(x == y), odd.isnan(), odd.isinf()]
@@ -34,7 +40,8 @@ def _comparisons(x: Tensor) -> list[Tensor]:
 def _integers(x: Tensor) -> list[Tensor]:
     small, large = (x * 1024).int(), (x * 1024).long() * 3_000_017
     narrow = [small * small + 7, small // 7, small % 7, small & 21, small | 21, ~small, small.to(torch.uint8).float()]
-    return [*narrow, large + large, large > large.flip(0), large.sum(1), large.mT.contiguous()]
+    whole = small.float() * 41 / 41
+    return [*narrow, whole.int(), large + large, large > large.flip(0), large.sum(1), large.mT.contiguous()]
 
 
 def _reductions(x: Tensor) -> list[Tensor]:
@@ -75,7 +82,7 @@ def _float16(x: Tensor) -> list[Tensor]:
 PROBES: dict[str, Probe] = {
     probe.__name__.lstrip("_"): probe
     for probe in (
-        *(_arithmetic, _functions, _comparisons, _integers, _reductions),
+        *(_arithmetic, _functions, _large_angles, _comparisons, _integers, _reductions),
         *(_indexing, _products, _convolutions, _images, _float16),
     )
 }

@@ -151,4 +151,6 @@ class _Writer:
             return args[0].constant(detail[0] - 1) - args[0]
         if op == "position":
             return (args[0] + detail).where(args[0].op("lt", 0), args[0]).op("max", 0).op("min", detail - 1)
+        if op == "where" and node.is_float and node.args[0].op != "inside":  # A driver that saw the comparison might
+            return args[1].where(args[0].op("ne", self._unknown_zero), args[2])  # take a maximum, and so lose a NaN.
         return self._shader.load(detail, args[0]) if op == "load" else FORMULAS[op](*args)

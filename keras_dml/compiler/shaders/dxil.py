@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from keras_dml.compiler.shaders import bitcode, container
 from keras_dml.compiler.shaders.bitcode import FLOAT, I1, I8, I32, I64, VOID, Block, Type, Value, pointer, structure
+from keras_dml.runtime.direct3d.private_layout import Refused
 
 _LAYOUT = "e-m:e-p:32:32-i1:32-i8:32-i16:32-i32:32-i64:64-f16:32-f32:32-f64:64-n8:16:32:64"
 _HANDLE = structure("dx.types.Handle", pointer(I8))
 _SUFFIX: dict[Type, str] = {FLOAT: "f32", I32: "i32"}
-_BINARY = {"add": 0, "sub": 1, "mul": 2, "udiv": 3, "div": 4, "urem": 5, "srem": 6, "shl": 7, "lshr": 8}
+_BINARY = {"add": 0, "sub": 1, "mul": 2, "udiv": 3, "div": 4, "urem": 5, "shl": 7, "lshr": 8}
 _BINARY |= {"and": 10, "or": 11, "xor": 12}
 # For floats, and for signed integers. Only "ne" holds for NaN.
 _PREDICATES = {"eq": (1, 32), "gt": (2, 38), "ge": (3, 39), "lt": (4, 40), "le": (5, 41), "ne": (14, 33)}
@@ -20,6 +21,7 @@ _CASTS = {"zext": 1, "fptosi": 4, "sitofp": 6, "bitcast": 11}
 _UNARY = {"abs": 6, "cos": 12, "sin": 13, "tanh": 20, "exp2": 21, "log2": 23, "sqrt": 24}
 _UNARY |= {"round": 26, "floor": 27, "ceil": 28}
 _EXTREMES = {"max": (35, 37), "min": (36, 38)}  # Of floats they pass over NaN.
+_MAX_SHARED, _MAX_VIEWS = 32 << 10, 64  # Direct3D's limits. No validator sees our shaders before the driver does.
 _UAV, _GROUP_SPACE, _TYPED, _STRUCTURED = 1, 3, 10, 12
 
 
@@ -99,6 +101,7 @@ class Shader:
 
     def __init__(self, threads: int, views: Sequence[View]) -> None:
         self._module, self._threads, self._views = (module := bitcode.Module("dxil-ms-dx", _LAYOUT)), threads, views
+        self._shared_bytes = 0
         kind, no = module.constant(I8, _UAV), module.constant(I1, 0)
         self._handles = [
             self.call("createHandle", 57, _HANDLE, kind, k, k, no, effects="readonly").value for k in range(len(views))
@@ -142,6 +145,7 @@ class Shader:
 
     def shared(self, type_: Type, count: int) -> Value:
         """Memory of the group."""
+        self._shared_bytes += 4 * count
         return self._module.variable(bitcode.array(count, type_), _GROUP_SPACE)
 
     def read(self, shared: Value, index: Scalar) -> Scalar:
@@ -187,6 +191,11 @@ class Shader:
     def finish(self) -> bytes:
         """The signed container."""
         module, node, views = self._module, self._values, self._views
+        if self._shared_bytes > _MAX_SHARED or len(views) > _MAX_VIEWS:
+            raise Refused(
+                f"a kernel needs {self._shared_bytes} bytes of shared memory and {len(views)} views, "
+                f"where Direct3D allows {_MAX_SHARED} and {_MAX_VIEWS}"
+            )
         self.add(VOID, bitcode.RETURN)
         no = module.constant(I1, 0)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from keras_dml.compiler.shaders.bitcode import FLOAT, I32
 from keras_dml.compiler.shaders.dxil import Scalar
+from keras_dml.ops import idioms
 
 _SIGN, _INFINITY = -1 << 31, 0x7F800000
 
@@ -52,15 +53,31 @@ def _tanh(x: Scalar) -> Scalar:
 
 
 def _round_to_half(x: Scalar) -> Scalar:
-    """As float16 arithmetic does: to the nearest, and past 65504 to infinity."""
+    """To the nearest, and past 65504 to infinity. A driver may truncate a conversion, or drop a round trip."""
     exponent = (x.cast("bitcast", I32) & _INFINITY).op("max", 127 - 14 << 23).op("min", 127 + 16 << 23)
     large = (exponent + (13 << 23)).cast("bitcast", FLOAT)  # Its last bit is worth as much as the result's.
     return _with_sign((x.op("abs") + large - large) * 2.0**112 * 2.0**-112, x)
 
 
+def _quotient(a: Scalar, b: Scalar) -> Scalar:
+    whole = (rough := a / b).op("round")
+    return whole.where((whole * b).op("eq", a), rough)
+
+
+def _any_quotient(a: Scalar, b: Scalar) -> Scalar:
+    scale = b.constant(0.25).where(b.op("abs").op("gt", idioms.LARGE_DIVISOR), 1)
+    return _quotient(a * scale, b * scale)
+
+
+def _angle(x: Scalar) -> Scalar:
+    turns = (x * (1 / math.tau)).op("round")
+    return x.where(turns.op("eq", 0), functools.reduce(lambda rest, part: rest - turns * part, idioms.TURN, x))
+
+
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
-    """With the divisor's sign. Dividing by 0 or -1 may trap."""
-    rest = a.op("srem", b.constant(1).where((b + 1).op("below", 2), b))
+    """With the divisor's sign. Dividing by 0 or -1 may trap, and Vulkan has no remainder of a negative number."""
+    divisor = b.constant(1).where((b + 1).op("below", 2), b)
+    rest = a - a / divisor * divisor
     return (rest + b).where(rest.op("ne", 0) & rest.op("xor", b).op("lt", 0), rest)
 
 
@@ -100,8 +117,11 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
     "gelu": lambda x: x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1),
     "to_float": lambda x: x.cast("sitofp", FLOAT),
     "to_integer": lambda x: x.cast("fptosi", I32),
-    "to_half": lambda x: x.to_half_bits().from_half_bits(),  # The driver's conversion, which truncates.
     "round_to_half": _round_to_half,
+    "overflowing": lambda x: _with_sign(x.constant(math.inf), x).where(x.op("abs").op("eq", 65504), x),
+    "quotient": _quotient,
+    "any_quotient": _any_quotient,
+    "angle": _angle,
     "byte_of": lambda word, part: word.op("lshr", part * 8) & 0xFF,
     "half_of": lambda word, part: (word.op("lshr", part * 16) & 0xFFFF).from_half_bits(),
     "halves_to_word": lambda low, high: low.to_half_bits() | high.to_half_bits() * (1 << 16),

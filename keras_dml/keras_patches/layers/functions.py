@@ -14,6 +14,7 @@ from torch import Tensor
 from keras_dml.compiler.record import tracer
 from keras_dml.keras_patches import versions
 from keras_dml.keras_patches.fast_paths import core, fast_path, is_open
+from keras_dml.ops.division import rough
 from keras_dml.ops.fused.activations import Relu, Relu6, Remaking
 from keras_dml.ops.fused.functions import IGNORED_LABEL, SparseCrossEntropy
 from keras_dml.patching import Function, patch
@@ -72,7 +73,7 @@ def reduce_values(values: Any, sample_weight: Any = None, reduction: Any = "sum_
     )
     if not by_count or not _is_float32(values) or not values.dim() or not values.numel():
         return NotImplemented
-    return values.mean()
+    return rough(torch.mean)(values)
 
 
 def _is_float32(x: Any) -> bool:
@@ -163,6 +164,6 @@ def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool 
     if from_logits:
         losses = SparseCrossEntropy.apply(rows.float(), labels)
     else:
-        shares = (rows / rows.sum(1, keepdim=True)).clip(config.epsilon(), 1.0 - config.epsilon())
+        shares = rough(torch.div)(rows, rows.sum(1, keepdim=True)).clip(config.epsilon(), 1.0 - config.epsilon())
         losses = torch.nn.functional.nll_loss(shares.log(), labels.long(), reduction="none")
     return losses.to(output.dtype).view(target.shape)

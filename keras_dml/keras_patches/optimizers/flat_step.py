@@ -20,6 +20,7 @@ from torch import Tensor
 from keras_dml.keras_patches.fast_paths import core, fast_path, overrides
 from keras_dml.keras_patches.optimizers import flat_state
 from keras_dml.keras_patches.optimizers.update_rules import RULES, has_rule
+from keras_dml.ops.division import rough
 from keras_dml.patching import replace
 from keras_dml.runtime import native
 from keras_dml.tensors import checks, constants
@@ -112,17 +113,19 @@ def step(
     device = optimizer._iterations._value.device
     checks.settle_others(device)
     gate = checks.gate(device)
-    return checks.ungated(lambda: _step(optimizer, grads, variables, scale, gate))
+    return checks.ungated(lambda: _step(optimizer, optimizer.learning_rate, grads, variables, scale, gate))
 
 
+@rough  # The schedule is not: a staircase must drop on time.
 def _step(
     optimizer: keras.Optimizer,
+    learning_rate: Any,
     grads: Sequence[Tensor],
     variables: Sequence[keras.Variable],
     scale: Tensor | None,
     gate: Tensor | None,
 ) -> Tensor | None:
-    rate, every = core.cast(optimizer.learning_rate, "float32"), optimizer.gradient_accumulation_steps
+    rate, every = core.cast(learning_rate, "float32"), optimizer.gradient_accumulation_steps
     names, change = RULES[type(optimizer)](optimizer, rate)
     groups = flat_state.groups(
         optimizer, variables, names + [_ACCUMULATED] * bool(every) + [_AVERAGE] * optimizer.use_ema

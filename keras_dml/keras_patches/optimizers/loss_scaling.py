@@ -12,6 +12,7 @@ from torch import Tensor
 
 from keras_dml.keras_patches.fast_paths import fast_path, overrides
 from keras_dml.keras_patches.optimizers import flat_step
+from keras_dml.ops.division import rough
 from keras_dml.runtime import native
 
 _PASSED_OVER = ("check_finite", "_stateful_handle_finite_grads", "_stateful_handle_non_finite_grads", "_unscale_grads")
@@ -34,7 +35,7 @@ def _apply(
         finite = flat_step.step(inner, grads, variables, scale)
         inner._iterations.assign_add(finite.to(inner._iterations.value.dtype))
     elif _is_all_keras(inner) and not in_stateless_scope():
-        finite = _step_and_undo(inner, [grad / scale for grad in grads], variables)
+        finite = _step_and_undo(inner, [rough(torch.div)(grad, scale) for grad in grads], variables)
     else:  # A user's optimizer may keep state outside of its variables.
         return NotImplemented
     grows = count == scaler.dynamic_growth_steps - 1

@@ -26,6 +26,7 @@ _INTRINSICS = {
     Op.FMAD: "fmuladd",
     Op.FMA: "fma",
 }
+_LARGEST_ANGLE = "314.25"  # 100 pi, rounded up
 _PTX_INSTRUCTIONS = {Op.COS: "cos", Op.SIN: "sin", Op.EXP2: "ex2", Op.LOG2: "lg2"}
 
 
@@ -47,6 +48,22 @@ def divide(b: Builder, name: str, left: str, right: str) -> str:
     return b.select(zero, f"{type_} -1", b.op(name, left, b.select(traps, f"{type_} 1", right)))
 
 
+def divide_as_driver(b: Builder, name: str, left: str, right: str) -> str:
+    """Vulkan leaves a negative number's remainder undefined. If strict, the sign is ignored, as by NVIDIA's driver."""
+    result = divide(b, name, left, right)
+    return _if_strict(b, divide(b, "urem", left, right), result) if name == "srem" else result
+
+
+def quotient(b: Builder, left: str, right: str) -> str:
+    """Of floats or halves. If strict, it is a product with the reciprocal, which has their type."""
+    reciprocal = b.op("fdiv", f"{type_of(right)} 1.0", right)
+    return _if_strict(b, b.op("fmul", left, reciprocal), b.op("fdiv", left, right))
+
+
+def _if_strict(b: Builder, value: str, otherwise: str) -> str:
+    return b.select(b.call("i1", "is_strict", "%thread %t"), value, otherwise)
+
+
 def to_integer(b: Builder, name: str, value: str, to: str) -> str:
     """`fptosi` or `fptoui`, clamped to the integer's range."""
     if type_of(value) == "half":
@@ -56,7 +73,7 @@ def to_integer(b: Builder, name: str, value: str, to: str) -> str:
 
 def to_half(b: Builder, name: str, value: str) -> str:
     """`fptrunc`, `sitofp` or `uitofp`. Only conversions truncate: arithmetic on halves rounds to nearest."""
-    return b.call("half", "to_half", "%thread %t", b.cast(name, value, "float"))
+    return b.call("half", "cast_to_half", "%thread %t", b.cast(name, value, "float"))
 
 
 def _to_i32(b: Builder, value: str) -> str:
@@ -76,6 +93,9 @@ def _transcendental(b: Builder, op: Op, result: str, a: list[str]) -> str:
         name = f"llvm.nvvm.{_PTX_INSTRUCTIONS[op]}.approx.f" if op in _PTX_INSTRUCTIONS else f"__nv_{name}"
     elif op == Op.LOG2:  # libm looks at the bits, and misreads a denormal that the processor takes for zero
         x = b.select(b.op("fcmp oeq", x, "0.0"), "float 0.0", x)
+    if op in (Op.COS, Op.SIN, Op.TAN):  # if strict, an angle for which Direct3D promises nothing counts as zero
+        is_large = b.op("fcmp ogt", b.intrinsic("fabs", x), _LARGEST_ANGLE)
+        x = _if_strict(b, b.select(is_large, b.op("fmul", x, "0.0"), x), x)
     return b.cast("fptrunc", b.call("float", name, x), result)
 
 
@@ -189,7 +209,7 @@ def _bitcast(b: Builder, op: Op, result: str, a: list[str]) -> str:
 
 @_writes(Op.F32_TO_F16)
 def _to_half_bits(b: Builder, op: Op, result: str, a: list[str]) -> str:
-    return _to_i32(b, b.cast("bitcast", to_half(b, "fptrunc", a[0]), "i16"))
+    return _to_i32(b, b.cast("bitcast", b.call("half", "to_half", "%thread %t", a[0]), "i16"))
 
 
 @_writes(Op.F16_TO_F32)

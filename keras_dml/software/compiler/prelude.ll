@@ -34,6 +34,18 @@ define internal half @to_half(%thread %t, float %f) alwaysinline {
   ret half %r
 }
 
+; Drivers differ in a cast. The second bit of the word for strictness makes it round to nearest.
+define internal half @cast_to_half(%thread %t, float %f) alwaysinline {
+  %a = extractvalue %thread %t, 0
+  %p = getelementptr %arguments, ptr %a, i32 0, i32 2
+  %word = load i32, ptr %p, !invariant.load !{}
+  %rounds = icmp ugt i32 %word, 1
+  %nearest = fptrunc float %f to half
+  %converted = call half @to_half(%thread %t, float %f)
+  %r = select i1 %rounds, half %nearest, half %converted
+  ret half %r
+}
+
 ; A handle is the number of its register.
 define internal %view @view(%thread %t, %dx.types.Handle %h) alwaysinline {
   %a = extractvalue %thread %t, 0

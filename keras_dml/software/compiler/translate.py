@@ -1,12 +1,13 @@
 """Turns a shader's DXIL assembly into plain LLVM assembly."""
 
+import math
 import re
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from string import Template
 
-from . import arithmetic, buffers, threads
-from .builder import FLOAT_SUFFIX, Builder, buffer_pointer, type_of
+from . import arithmetic, buffers, limits, rewrites, threads
+from .builder import BITS, FLOAT_SUFFIX, Builder, buffer_pointer, type_of
 from .metadata import Metadata
 from .opcodes import Op
 
@@ -17,8 +18,10 @@ _HANDLE = re.compile(r"(%[\w.]+) = call %dx.types.Handle @dx.op.createHandle\(i3
 _DXIL_CALL = re.compile(r"call (\S+) @dx\.op\.([\w.]+)\(i32 (\d+)(.*)\)")
 # LLVM leaves these undefined for some operands, and Direct3D does not.
 _DIVISION = re.compile(r"= ([us](?:div|rem)) (?:exact )?(i\d+) (\S+), (%\S+)")
+_QUOTIENT = re.compile(r"= fdiv (float|half) (\S+), (\S+)")
 _CONVERSION = re.compile(r"= (fpto[us]i) (\w+) (\S+) to (\w+)")
 _TO_HALF = re.compile(r"= (fptrunc|[us]itofp) (\w+ \S+) to half")
+_GROUP_MEMORY = re.compile(r"^@.* addrspace\(3\) global ((?:\[\d+ x )*)(\w+)", re.M)
 _TYPE_DEFINITION = re.compile(r"^%.* = type .*$", re.M)
 
 
@@ -38,13 +41,15 @@ class _Translation:
         self.metadata = Metadata(text)
         self.handles = {handle: (int(index), register) for handle, index, register in _HANDLE.findall(text)}
         self.function_names: dict[Hashable, str] = {}
-        self.additions: dict[str, str] = {}  # functions and declarations, by name
+        self.additions = dict(rewrites.DECLARATIONS)  # functions and declarations, by name
         self.traits = threads.Traits()
 
     def module(self) -> str:
-        text = _define_group_memory(_strip(self.text), self.ptx)
+        limits.require(_shared_bytes(self.text), self.metadata.registers)
+        text = _define_group_memory(_strip(rewrites.rewrite(self.text)), self.ptx)
         text = _DXIL_CALL.sub(self._replace_call, text)
         text = _DIVISION.sub(self._replace_division, text)
+        text = _QUOTIENT.sub(self._replace_quotient, text)
         text = _CONVERSION.sub(self._replace_conversion, text)
         text = _TO_HALF.sub(self._replace_to_half, text)
         types, code = _TYPE_DEFINITION.findall(text), _TYPE_DEFINITION.sub("", text)
@@ -85,7 +90,13 @@ class _Translation:
     def _replace_division(self, match: re.Match[str]) -> str:
         name, type_, left, right = match.groups()
         values = [f"{type_} {left}", f"{type_} {right}"]
-        return "= " + self._call(name, type_, values, lambda b, a: arithmetic.divide(b, name, a[0], a[1]))
+        return "= " + self._call(name, type_, values, lambda b, a: arithmetic.divide_as_driver(b, name, *a))
+
+    def _replace_quotient(self, match: re.Match[str]) -> str:
+        type_, *operands = match.groups()
+        return "= " + self._call(
+            "fdiv", type_, [f"{type_} {x}" for x in operands], lambda b, a: arithmetic.quotient(b, *a)
+        )
 
     def _replace_conversion(self, match: re.Match[str]) -> str:
         name, type_, value, to = match.groups()
@@ -121,6 +132,11 @@ def _strip(text: str) -> str:
     text = re.sub(r'@"([^"]*)"', lambda match: "@g_" + re.sub(r"\W", "_", match[1]), text)  # linkers reject these names
     text = re.sub(r", ![\w.]+ !\d+| #\d+| fast(?= )", "", text)
     return re.sub(r"^define void @\S+\(\)", "define internal void @shader(%thread %t) alwaysinline", text, flags=re.M)
+
+
+def _shared_bytes(text: str) -> int:
+    arrays = _GROUP_MEMORY.findall(text)
+    return sum(math.prod(map(int, re.findall(r"\d+", sizes))) * BITS[type_] // 8 for sizes, type_ in arrays)
 
 
 def _define_group_memory(text: str, ptx: bool) -> str:

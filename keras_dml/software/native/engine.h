@@ -19,7 +19,7 @@ struct view {
 struct arguments {
     uint32_t constants[MAX_CONSTANTS];
     struct view views[MAX_VIEWS];
-    uint32_t strict; /* to truncate conversions to float16, flush denormals, and run groups and threads backward */
+    uint32_t strict; /* unless 0, compute as the least forgiving GPU, and run groups and threads backward */
 };
 
 /* The views that a kernel may read and write, a bit for each register. An atomic operation is a write. */

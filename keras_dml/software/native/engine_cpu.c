@@ -5,6 +5,7 @@
 #include <string.h>
 #include <time.h>
 #include "engine.h"
+#include "settings.h"
 
 #define MAX_THREADS 1024
 #define STACK_SIZE (65536 + 320) /* not a power of two, so that stacks do not share cache sets */
@@ -114,8 +115,18 @@ static void run_group_with_barriers(void)
     switch_stack(&group.caller, group.fibers[0]);
 }
 
+static bool casts_round;
+
+__attribute__((constructor)) static void read_rounding(void) { casts_round = setting("SOFTDML_ROUND_CASTS", 0); }
+
 void engine_dispatch(const struct kernel *kernel, const uint32_t groups[3], const struct arguments *arguments)
 {
+    struct arguments rounding;
+    if (arguments->strict && casts_round) {
+        rounding = *arguments;
+        rounding.strict |= 2; /* for cast_to_half, in compiler/prelude.ll */
+        arguments = &rounding;
+    }
     group.kernel = kernel;
     group.arguments = arguments;
     /* Doubles must keep their denormals, and the processor has one switch for both widths. */

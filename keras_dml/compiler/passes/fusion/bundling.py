@@ -5,14 +5,13 @@ import heapq
 from collections.abc import Sequence
 
 from keras_dml.compiler.graph import Buffer, Instruction, Role
-from keras_dml.compiler.passes.fusion import grouping
+from keras_dml.compiler.passes.fusion import grouping, teams
 from keras_dml.compiler.passes.fusion.definitions import FEW_TERMS
 from keras_dml.compiler.passes.fusion.grouping import Group, Item
 
 Bundle = list[Group] | Instruction
 _MAX_SHARING = 1 << 20  # A longer loop fills the GPU, and is better off with a shader that others can use too.
 _MAX_LIGHT, _FEW_NODES = 1 << 22, 12
-_MAX_REDUCTIONS = 16  # Each takes 1 KiB of shared memory.
 _LONG = 16  # In links.
 _BACK = 12  # How many dispatches a loop may move up, to share one.
 _TRIED = 4  # How many other links are tried beside one.
@@ -47,7 +46,7 @@ def _can_share(groups: list[Group], more: list[Group]) -> bool:
     return (
         len(reads | writes) <= grouping.MAX_VIEWS
         and sum(len(x.nodes) for x in both) <= grouping.MAX_NODES
-        and sum(len(x.teams) for x in both) <= _MAX_REDUCTIONS
+        and sum(len(x.teams) for x in both) <= teams.MAX_REDUCTIONS
         and all(x.dtype.itemsize == 4 for x in reads & writes)
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from keras_dml.compiler.graph import Buffer, Graph, Instruction, Operand, Role
-from keras_dml.compiler.passes.fusion import windows
+from keras_dml.compiler.passes.fusion import recognizing, windows
 from keras_dml.compiler.passes.fusion.definitions import define
 from keras_dml.compiler.passes.simplify import drop_dead
 from keras_dml.runtime.native import aten
@@ -19,7 +19,7 @@ def decompose(graph: Graph) -> Graph:
     narrowed: dict[Buffer, Buffer] = {}
     known: dict[Buffer, dict[Hashable, Operand]] = {}  # The places of a buffer's maxima, until it changes.
     sources: dict[Buffer, Buffer] = {}  # For a buffer of pooling keys, the one whose elements are in the same order.
-    for each in graph.instructions:
+    for each in recognizing.recognize(graph).instructions:
         each, steps = each.renamed(narrowed), _Steps(known, sources)
         if each.op in _RULES:
             _RULES[each.op](steps, *each.given, *each.writes)

@@ -13,6 +13,7 @@ from keras_dml.compiler.graph import COPY, Instruction, Operand
 from keras_dml.compiler.shaders import expressions, indices
 from keras_dml.compiler.shaders.expressions import Team, apply, inside, literal, only_if
 from keras_dml.compiler.shaders.nodes import Node
+from keras_dml.ops import idioms
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import layout
 
@@ -61,8 +62,8 @@ def _each_element(out: Operand, value: Value, operands: int) -> Definition:
     return Definition([Piece(out, value)], [out.elements] * operands)
 
 
-def rounded(x: Node, out: Operand, how: str = "round_to_half") -> Node:
-    return apply(how, x) if out.buffer.dtype is float16 else x
+def rounded(x: Node, out: Operand) -> Node:
+    return apply("round_to_half", x) if out.buffer.dtype is float16 else x
 
 
 def _number(value: float, like: Operand) -> Node:
@@ -94,8 +95,11 @@ for (_dtypes, _is_exact), _names in {
     for _name, _overload in (each.split(".") for each in _names.split()):
         defines(getattr(getattr(aten, _name), _overload))(functools.partial(_elementwise, _name, _dtypes, _is_exact))
 
+for _idiom in idioms.ALL:
+    defines(_idiom.name)(functools.partial(_elementwise, _idiom.name, _FLOATS, True))
+
 _CASTS = {
-    **{(float16, float32): "", (float32, float16): "to_half", (int32, float32): "to_float"},
+    **{(float16, float32): "", (float32, float16): "round_to_half", (int32, float32): "to_float"},
     **{(float32, int32): "to_integer", (float16, int32): "to_integer"},
 }
 
@@ -160,7 +164,7 @@ def _reduction(op: str, averages: bool, x: Operand, dims: Any, keepdim: bool, ou
             return read(x, [*(dict(enumerate(at)) | dict(zip(axes, inner, strict=True))).values()])
 
         total = over(op, shape, term, _UNROLLED)
-        return rounded(apply("div", total, literal(float(extent))) if averages else total, out, "to_half")
+        return rounded(apply("div", total, literal(float(extent))) if averages else total, out)
 
     return Definition([Piece(out, value)], [x.elements], extent > _UNROLLED)
 
@@ -177,7 +181,7 @@ def _product(a: Operand, b: Operand, out: Operand) -> Definition | None:
 
     def value(read: Read, at: At) -> Node:
         total = over("add", b.shape[:1], lambda k: apply("mul", read(a, [at[0], *k]), read(b, [*k, at[1]])), _UNROLLED)
-        return rounded(total, out, "to_half")
+        return rounded(total, out)
 
     terms = out.elements * b.shape[0]
     return Definition([Piece(out, value)], [terms] * 2, b.shape[0] > _UNROLLED) if terms <= FEW_TERMS else None

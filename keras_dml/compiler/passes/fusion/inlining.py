@@ -50,6 +50,8 @@ class _Inliner:
             names = {old: version.buffer for old, version in (writes | reads).items()}
             self.groups.add_instruction(instruction.renamed(names))
         else:
+            if len(definition.pieces) == 1:
+                self._limit_sources(list(reads.values()))
             (version,), read = writes.values(), functools.partial(self._read, reads)
             if version.is_free and len(definition.pieces) == 1:
                 self._define(version, definition.pieces[0], read)
@@ -59,6 +61,13 @@ class _Inliner:
                     self._store_in_place(version.buffer, piece, read)
         for version in writes.values():
             self._needed_until[version.buffer] = max(self._needed_until[version.buffer], version.last_use)
+
+    def _limit_sources(self, operands: list[Version]) -> None:
+        """Stores an instruction's operands, if together they would need too many views."""
+        values = [x.value for x in operands if x.value]
+        if len(values) > 2 and len(access.sources(walk(values))) + len(operands) > grouping.MAX_VIEWS:
+            for version in operands:
+                self._store(version)
 
     def _read(self, sources: dict[Buffer, Version], x: Operand, at: At) -> Node:
         axes = zip(at[len(at) - len(x.shape) :], x.shape, x.strides, strict=True)

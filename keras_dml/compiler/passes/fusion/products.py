@@ -33,7 +33,7 @@ def _axes(*shapes: Sequence[int]) -> tuple[Any, ...]:
 
 def _stores(out: Operand, at: At, bias: Operand | None = None) -> tuple[Store]:
     total = apply("add", TOTAL, _read(bias, at[1:2])) if bias else TOTAL
-    return (Store(out.buffer, access.place(out, at), rounded(total, out, "to_half")),)
+    return (Store(out.buffer, access.place(out, at), rounded(total, out)),)
 
 
 def _matrices(a: Operand, b: Operand, out: Operand) -> Product:

@@ -11,6 +11,7 @@ from keras_dml.compiler.shaders.expressions import Team
 from keras_dml.compiler.shaders.nodes import Node, walk
 from keras_dml.compiler.shaders.program import ENOUGH, THREADS, Store
 
+MAX_REDUCTIONS = 16  # Those of one kernel. Each takes 1 KiB of shared memory.
 _FEWEST, _MOST = 8, 2048  # The terms of one thread. More would lose accuracy.
 
 
@@ -18,16 +19,25 @@ def share_out(size: int, store: Store) -> list[tuple[int, Store]]:
     """The stores to make in its place, each with its number of elements. A loop has one team for all its reductions."""
     stores: list[tuple[int, Store]] = []
 
+    def temporary(is_float: bool, count: int) -> Buffer:
+        return Buffer(Role.TEMPORARY, torch.float32 if is_float else torch.int32, store.target.device, count)
+
     def aside(value: Node, count: int) -> Buffer:
-        buffer = Buffer(Role.TEMPORARY, torch.float32 if value.is_float else torch.int32, store.target.device, count)
+        buffer = temporary(value.is_float, count)
         stores.append((count, Store(buffer, indices.variable("i", count), value)))
         return buffer
 
     planned = {x: _planned(x, size, aside) for x in walk([store.value]) if x.op == "reduce"}
     first = next((x.detail[1] for x in planned.values()), None)
-    for old, new in planned.items():
-        if new.detail[1] != first:
-            planned[old] = access.load(aside(new, size), indices.variable("i", size))
+    kept = [old for old, new in planned.items() if new.detail[1] == first][:MAX_REDUCTIONS]
+    others = [x for x in planned if x not in kept]
+    for is_float in sorted({x.is_float for x in others}):  # They share a buffer, as a kernel has few views.
+        alike = [x for x in others if x.is_float == is_float]
+        buffer = temporary(is_float, len(alike) * size)
+        for number, old in enumerate(alike):
+            place = indices.total([(indices.variable("i", size), 1)], number * size)
+            stores.append((size, Store(buffer, place, planned[old])))
+            planned[old] = access.load(buffer, place)
     return [*stores, (size, store._replace(value=expressions.substitute(store.value, planned)))]
 
 

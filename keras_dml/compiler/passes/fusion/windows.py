@@ -38,7 +38,7 @@ def _depthwise(x: Operand, weight: Operand, bias: Operand | None, *rest: Any) ->
             return apply("mul", pixel, read(weight, [at[1], indices.number(0), *tap]))
 
         total = over("add", weight.shape[2:], term, _UNROLLED)
-        return rounded(apply("add", total, read(bias, at[1:2])) if bias else total, out, "to_half")
+        return rounded(apply("add", total, read(bias, at[1:2])) if bias else total, out)
 
     return Definition([Piece(out, value)], [None] * (3 if bias else 2))
 

@@ -58,7 +58,7 @@ def _for_reals(prefix: str, type_: str) -> dict[str, Operation]:
     """What floats and doubles both have."""
     double = type_ == DOUBLE
     unary: dict[str, Compute] = {"mov": lambda b, x: x, "rcp": lambda b, x: b.op("fdiv", f"{type_} 1.0", x)}
-    binary = {"add": _llvm("fadd"), "mul": _llvm("fmul"), "div": _llvm("fdiv")}
+    binary = {"add": _llvm("fadd"), "mul": _llvm("fmul"), "div": _llvm("fdiv") if double else arithmetic.quotient}
     extremes = {"max": _dxil(Op.FMAX), "min": _dxil(Op.FMIN)}
     tests = {"eq": _llvm("fcmp oeq"), "ne": _llvm("fcmp une"), "lt": _llvm("fcmp olt"), "ge": _llvm("fcmp oge")}
     operations = {

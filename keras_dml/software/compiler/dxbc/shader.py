@@ -1,6 +1,6 @@
 """Translates a whole shader, an instruction at a time."""
 
-from .. import arithmetic, threads
+from .. import arithmetic, limits, threads
 from ..builder import Builder, type_of
 from ..opcodes import SYNC_THREAD_GROUP, Op
 from ..translate import prelude
@@ -8,7 +8,7 @@ from .flow import Flow
 from .memory import Memory
 from .numbers import DOUBLE, FLOAT, OPERATIONS, Operation
 from .registers import Registers
-from .tokens import Instruction, decode
+from .tokens import Instruction, Kind, decode
 
 _SATURATE, _WAITS_FOR_GROUP = 13, 11  # among an instruction's flags
 _IMMEDIATE_CONSTANTS = 3  # among the classes of custom data
@@ -40,6 +40,8 @@ class _Shader:
             getattr(owner, name)(instruction)
 
     def module(self) -> str:
+        views = [each for (kind, _), each in self.memory.declared.items() if kind == Kind.BUFFER]
+        limits.require(sum(self.memory.shared_sizes.values()), views)
         self.flow.finish()
         body = "\n  ".join([*self.registers.allocations(), *self.b.lines])
         entry = threads.entry_point(Builder(False, self.b.declarations), self.registers.group_size, self.traits, body)
