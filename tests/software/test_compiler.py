@@ -1,11 +1,14 @@
 """DXIL operations whose edge cases ordinary tensors seldom reach, run through LLVM's JIT."""
 
+import contextlib
 import ctypes
 import struct
 
 import pytest
 
-from keras_dml.software.compiler import arithmetic, buffers, threads
+from keras_dml.compiler.shaders import dxil
+from keras_dml.compiler.shaders.bitcode import FLOAT
+from keras_dml.software.compiler import arithmetic, buffers, rewrites, threads
 from keras_dml.software.compiler.builder import Builder
 from keras_dml.software.compiler.container import read_bitcode
 from keras_dml.software.compiler.opcodes import Op
@@ -116,3 +119,44 @@ def test_an_unknown_operation_is_named():
 def test_a_container_without_dxil_is_refused():
     with pytest.raises(ValueError, match="no DXIL part"):
         read_bitcode(b"DXBC" + bytes(24) + struct.pack("<II", 1, 36) + b"RTS0" + bytes(4))
+
+
+@pytest.mark.parametrize(
+    ("there", "back"),
+    [
+        ("fptrunc float %0 to half", "fpext half %1 to float"),
+        ("call i32 @dx.op.legacyF32ToF16(i32 130, float %0)", "call float @dx.op.legacyF16ToF32(i32 131, i32 %1)"),
+    ],
+)
+def test_a_round_trip_through_float16_is_dropped_unless_it_is_precise(there, back):
+    assert "bitcast float %0 to float" in rewrites.rewrite(f"%1 = {there}\n%2 = {back}")
+    for text in (f"%1 = {there}, !dx.precise !7\n%2 = {back}", f"%1 = {there}\n%2 = {back}, !dx.precise !7"):
+        assert rewrites.rewrite(text) == text
+
+
+@pytest.mark.parametrize(
+    ("order", "yes", "no", "expected"),
+    [
+        ("ogt", "%0", "%1", "maxnum"),
+        ("ule", "%0", "%1", "minnum"),
+        ("olt", "%1", "%0", "maxnum"),
+        ("ogt", "%0", "%9", ""),
+    ],
+)
+def test_a_select_on_a_comparison_of_its_operands_becomes_an_extreme(order, yes, no, expected):
+    text = f"%2 = fcmp fast {order} float %0, %1\n%3 = select i1 %2, float {yes}, float {no}"
+    assert f"llvm.{expected}" in rewrites.rewrite(text) if expected else rewrites.rewrite(text) == text
+
+
+@pytest.mark.parametrize(
+    ("floats", "views", "fault"), [(8192, 64, None), (8193, 1, "32772 bytes"), (1, 65, "65 views")]
+)
+def test_a_shader_over_the_limits_is_refused(toolchain, monkeypatch, floats, views, fault):
+    from keras_dml.software.compiler.backend import Backend
+
+    monkeypatch.setattr(dxil, "_MAX_SHARED", 1 << 20)
+    monkeypatch.setattr(dxil, "_MAX_VIEWS", 100)
+    shader = dxil.Shader(1, [dxil.View(FLOAT)] * views)
+    shader.shared(FLOAT, floats)
+    with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
+        Backend("x86-64", [])._translate(shader.finish())

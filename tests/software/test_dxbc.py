@@ -1,6 +1,7 @@
 """Small shader model 5 programs, run through LLVM's JIT. DirectML's own run under Wine, with `.ci/wine`."""
 
 import ctypes
+import math
 import struct
 
 import pytest
@@ -19,13 +20,13 @@ def run(toolchain):
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
 
-    def run(*program):
+    def run(*program, strict=False):
         buffer = into(0, kind=Kind.BUFFER)
         code = assemble(op("dcl_uav_raw", buffer), *program, op("store_raw", buffer, literal(0), r(0)))
         module = llvm.parse_assembly(dxbc.translate(code))
         module.verify()
         output = (ctypes.c_uint32 * 4)()
-        arguments = struct.pack("256xPI", ctypes.addressof(output), 16).ljust(1032, b"\0")
+        arguments = struct.pack("256xPI", ctypes.addressof(output), 16).ljust(1024, b"\0") + struct.pack("Q", strict)
         with llvm.create_mcjit_compiler(module, llvm.Target.from_default_triple().create_target_machine()) as engine:
             engine.finalize_object()
             entry = ctypes.c_void_p.from_address(engine.get_global_value_address("kernel")).value
@@ -95,6 +96,34 @@ def test_group_memory_has_bounds_and_atomics(run):
         op("atomic_cmp_store", shared, literal(0), literal(1), r(1, "x")),
         op("ld_raw", into(0), literal(0), shared),
     ) == [2, 12, 3, 0]
+
+
+@pytest.mark.parametrize(("strict", "expected"), [(False, (1, -0.5, 0.5)), (True, (1 - 2**-24, 0, 0))])
+def test_quotients_and_sines_are_a_drivers_if_strict(run, strict, expected):
+    angles = literal(0, 0, -1000 * math.pi - math.pi / 6, 1000 * math.pi + math.pi / 6)
+    program = op("div", into(0, "x"), literal(41.0), literal(41.0)), op("sincos", into(0, "zw"), NULL, angles)
+    x, _, *sines = struct.unpack("4f", struct.pack("4I", *run(*program, strict=strict)))
+    assert x == expected[0] and sines == pytest.approx(expected[1:], abs=1e-3)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_select_becomes_a_maximum_and_a_round_trip_is_dropped_if_strict(run, strict):
+    assert run(
+        op("mov", into(1), literal(math.nan, 1.0001, 0, 0)),
+        op("lt", into(2, "x"), r(1, "x"), literal(0.0)),
+        op("movc", into(0, "x"), r(2, "x"), literal(0.0), r(1, "x")),
+        op("movc", into(0, "y"), r(2, "x"), literal(2.0), r(1, "x")),
+        op("f32tof16", into(2, "z"), r(1, "y")),
+        op("f32tof16", into(2, "w"), r(1, "y"), flags=15 << 19),  # It is precise.
+        op("f16tof32", into(0, "zw"), r(2)),
+        strict=strict,
+    ) == words(0.0 if strict else math.nan, math.nan, 1.0001 if strict else 1.0, 1.0)
+
+
+def test_too_much_shared_memory_is_refused(run):
+    run(op("dcl_tgsm_raw", into(0, kind=Kind.GROUP_MEMORY), [32768]))
+    with pytest.raises(ValueError, match="32772 bytes of shared memory"):
+        run(op("dcl_tgsm_raw", into(0, kind=Kind.GROUP_MEMORY), [32772]))
 
 
 def test_every_operation_has_an_opcode():

@@ -87,3 +87,18 @@ assert (x[None] @ x[:, None]).item() == 17
 def test_the_target_follows_the_processor(monkeypatch, flags, target):
     monkeypatch.setattr(Path, "read_text", lambda path: f"flags : {flags}\n")
     assert build.cpu_engine().target == target
+
+
+@pytest.mark.parametrize(("rounds", "float16"), [(0, 1), (1, 1), (1, 0)])
+def test_the_strict_adapter_computes_as_drivers_may(on_adapter, rounds, float16):
+    code = f"""
+import torch, torch_directml
+def run(function, *values, dtype=torch.float32):
+    return function(torch.tensor(values, dtype=dtype).to(torch_directml.device())).cpu().tolist()
+
+assert run(lambda x: x / x, 41, 1e38) == [1 - 2**-24, 0]
+assert run(lambda x: x / x, 1e-5, 1, dtype=torch.float16) == [torch.inf if {float16} else 1, 1]
+assert run(torch.sin, 8192, -400) == [0, 0]
+assert run(torch.Tensor.half, 1.0009, 1e5) == ([1 + 2**-10, torch.inf] if {rounds and float16} else [1, 65504])
+"""
+    on_adapter(code, SOFTDML_STRICT=1, SOFTDML_ROUND_CASTS=rounds, SOFTDML_FLOAT16=float16)

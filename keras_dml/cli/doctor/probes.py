@@ -25,8 +25,8 @@ def _functions(x: Tensor) -> list[Tensor]:
     return [*curves, (x * 0.2).tan(), x.round(), x.relu(), F.gelu(x), F.silu(x), F.elu(x), F.leaky_relu(x)]
 
 
-def _large_angles(x: Tensor) -> list[Tensor]:
-    """Those of position encodings. Their products are exact."""
+def _angles(x: Tensor) -> list[Tensor]:
+    """As large as those of position encodings."""
     angles = (x.detach() * 64).round() * 128 + torch.arange(x.shape[-1], device=x.device) * 0.25
     return [angles.sin(), angles.cos()]
 
@@ -82,7 +82,7 @@ def _float16(x: Tensor) -> list[Tensor]:
 PROBES: dict[str, Probe] = {
     probe.__name__.lstrip("_"): probe
     for probe in (
-        *(_arithmetic, _functions, _large_angles, _comparisons, _integers, _reductions),
+        *(_arithmetic, _functions, _angles, _comparisons, _integers, _reductions),
         *(_indexing, _products, _convolutions, _images, _float16),
     )
 }

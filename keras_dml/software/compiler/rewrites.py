@@ -6,10 +6,14 @@ _DEFINITION = re.compile(r"^ *(%[\w.]+) = (.*)$", re.M)
 _SELECT = re.compile(r"select (?:fast )?i1 (%\S+), (float|half) (\S+), \w+ ([^\s,]+)")
 _ORDER = re.compile(r"fcmp (?:fast )?[ou]([gl])[te] \w+ (\S+), ([^\s,]+)")
 _IS_TRUE, _FLAG = re.compile(r"icmp ne i32 (%\S+), 0\b"), re.compile(r"[sz]ext i1 (%\S+) to i32")
-# Each way back from float16, and the way there.
+# The instructions of each way to float16 and back, from the last to the first: by casts, in DXIL, and in DXBC.
 _ROUND_TRIPS = [
-    (re.compile(r"fpext half (%\S+) to float"), re.compile(r"fptrunc float (\S+) to half")),
-    (re.compile(r".*legacyF16ToF32\(i32 131, i32 (%\S+)\)"), re.compile(r".*legacyF32ToF16\(i32 130, float (\S+)\)")),
+    [re.compile(each.format(r"([^\s,)]+)")) for each in trip]
+    for trip in (
+        ("fpext half {} to float", "fptrunc float {} to half"),
+        (r".*legacyF16ToF32\(i32 131, i32 {}", r".*legacyF32ToF16\(i32 130, float {}"),
+        ("fpext half {}", "bitcast i16 {}", "trunc i32 {}", "zext i16 {}", "bitcast half {}", ".*@to_half.*, float {}"),
+    )
 ]
 DECLARATIONS = {
     f"llvm.{name}.{suffix}": f"declare {type_} @llvm.{name}.{suffix}({type_}, {type_})"
@@ -19,14 +23,14 @@ DECLARATIONS = {
 
 
 def rewrite(text: str) -> str:
-    """DXIL assembly in which each such instruction is a choice between its own result and the optimizer's."""
+    """A shader's assembly, in which each such instruction is a choice between its own result and the optimizer's."""
     definitions = dict(_DEFINITION.findall(text))
 
     def choice(match: re.Match[str]) -> str:
         name, instruction = match.groups()
         if not (found := _as_extreme(instruction, definitions) or _without_round_trip(instruction, definitions)):
             return match[0]
-        (type_, other), stem = found, f"%r{name[1:]}"
+        (type_, other), stem = found, f"%choice.{name[1:]}"
         return (
             f"  {stem}.own = {instruction}\n  {stem}.other = {other}\n"
             f"  {stem}.strict = call i1 @is_strict(%thread %t)\n"
@@ -51,7 +55,12 @@ def _as_extreme(instruction: str, definitions: dict[str, str]) -> tuple[str, str
 
 def _without_round_trip(instruction: str, definitions: dict[str, str]) -> tuple[str, str] | None:
     """A conversion to float16 and back is dropped, unless one of the two is marked precise."""
-    for back, there in _ROUND_TRIPS:
-        if (second := back.match(instruction)) and (first := there.match(earlier := definitions[second[1]])):
-            return None if "!dx.precise" in instruction + earlier else ("float", f"bitcast float {first[1]} to float")
+    for trip in _ROUND_TRIPS:
+        step = instruction
+        for pattern in trip:
+            if "!dx.precise" in step or not (match := pattern.match(step)):
+                break
+            step = definitions.get(match[1], "")
+        else:
+            return "float", f"bitcast float {match[1]} to float"
     return None

@@ -8,6 +8,8 @@ from keras_dml.compiler.passes.fusion import decompositions, definitions
 from keras_dml.compiler.passes.fusion.windows import PLACES
 from keras_dml.compiler.record.recording import record
 from keras_dml.compiler.shaders import program
+from keras_dml.ops import idioms
+from keras_dml.ops.elementwise import follow, overflowing
 from tests.compiler.command_list.test_operators import CASES, numbers, with_gradient
 from tests.compiler.fusion.comparing import check, names
 
@@ -30,7 +32,8 @@ def test_every_primitive(name, dtype, device):
 
 def test_those_cases_reach_every_definition(device):
     x = numbers(0, torch.float32).to(device)
-    graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in CASES.values()]
+    cases = [*CASES.values(), lambda x: [overflowing(follow(idioms.TO_HALF, x))]]
+    graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in cases]
     graphs = list(map(decompositions.decompose, graphs))
     defined = {each.op for graph in graphs for each in graph.instructions if definitions.define(each)}
     assert defined == definitions._DEFINERS.keys()
@@ -46,15 +49,6 @@ def test_special_values(dtype, device):
 
     recording = check(function, torch.tensor(SPECIAL, dtype=dtype).to(device))
     assert set(names(recording)) == {"fused", "fused reduction"}
-
-
-def test_float16_arithmetic_has_the_bits_of_the_cpu(device):
-    """Every finite value, with subnormal results, ties and overflows."""
-    x = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16).nan_to_num(0, 0, 0)
-    y = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))]
-    recording = check(lambda x, y: [x * y, x + y, x * 1.5 + y], x.to(device), y.to(device))
-    found = [each.cpu() for each in recording([x.to(device), y.to(device)])]
-    torch.testing.assert_close(found[:2], [x * y, x + y], rtol=0, atol=0)
 
 
 def test_integers(device):

@@ -17,6 +17,8 @@ class Registers:
         self.array_rows: dict[int, int] = {}
         self.immediate_rows = 0
         self.slots: dict[str, str] = {}  # the type of each stack slot
+        # Since the last branch, the word in each temporary and each word's float. One value then has one name.
+        self.known: dict[str, str] = {}
 
     def allocations(self) -> list[str]:
         """The function's first instructions. Zeroes keep LLVM from assuming anything of a word never written."""
@@ -33,6 +35,8 @@ class Registers:
         if type_ == "double":
             low, high = (b.cast("zext", word, "i64") for word in (value, self._word(operand, position + 1)))
             value = b.op("or", low, b.op("shl", high, 32))
+        if type_ == "float":
+            value = self.known[value] = self.known.get(value) or b.cast("bitcast", value, type_)
         value = b.cast("bitcast", value, type_)
         if operand.absolute:
             value = b.intrinsic("abs", value, "i1 false") if type_ == "i32" else b.intrinsic("fabs", value)
@@ -49,7 +53,8 @@ class Registers:
         else:
             words = [b.cast("sext" if value.startswith("i1 ") else "bitcast", value, "i32")]
         for k, word in enumerate(words):
-            b.emit("void", f"store {word}, {self._address(operand, component + k)}")
+            b.emit("void", f"store {word}, {(address := self._address(operand, component + k))}")
+            self.known[address] = word
 
     def index(self, operand: Operand, which: int) -> str:
         number, register = operand.indices[which]
@@ -62,7 +67,10 @@ class Registers:
         if operand.kind.name in Op.__members__:
             return threads.write(self.b, Op[operand.kind.name], "i32", [f"i32 {component}"], "i32", self.group_size)
         promise = ", !invariant.load !{}" if operand.kind == Kind.CONSTANT else ""
-        return self.b.emit("i32", f"load i32, {self._address(operand, component)}{promise}")
+        address = self._address(operand, component)
+        if address not in self.known:
+            self.known[address] = self.b.emit("i32", f"load i32, {address}{promise}")
+        return self.known[address]
 
     def _address(self, operand: Operand, component: int) -> str:
         b = self.b

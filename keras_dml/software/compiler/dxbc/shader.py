@@ -1,6 +1,6 @@
 """Translates a whole shader, an instruction at a time."""
 
-from .. import arithmetic, limits, threads
+from .. import arithmetic, limits, rewrites, threads
 from ..builder import Builder, type_of
 from ..opcodes import SYNC_THREAD_GROUP, Op
 from ..translate import prelude
@@ -10,7 +10,8 @@ from .numbers import DOUBLE, FLOAT, OPERATIONS, Operation
 from .registers import Registers
 from .tokens import Instruction, Kind, decode
 
-_SATURATE, _WAITS_FOR_GROUP = 13, 11  # among an instruction's flags
+_SATURATE, _WAITS_FOR_GROUP, _PRECISE = 13, 11, 19  # among an instruction's flags; the last is the first of four
+_CONVERSIONS = ("f32tof16", "f16tof32")
 _IMMEDIATE_CONSTANTS = 3  # among the classes of custom data
 
 
@@ -24,7 +25,7 @@ def translate(code: bytes) -> str:
 
 class _Shader:
     def __init__(self) -> None:
-        self.b = Builder(False, {})
+        self.b = Builder(False, dict(rewrites.DECLARATIONS))
         self.registers = Registers(self.b)
         self.traits = threads.Traits()
         self.flow, self.memory = Flow(self.b, self.registers), Memory(self.b, self.registers, self.traits)
@@ -38,12 +39,14 @@ class _Shader:
         else:
             owner = next((part for part in (self.flow, self.memory) if hasattr(part, name)), self)
             getattr(owner, name)(instruction)
+            if owner is self.flow:
+                self.registers.known.clear()
 
     def module(self) -> str:
         views = [each for (kind, _), each in self.memory.declared.items() if kind == Kind.BUFFER]
         limits.require(sum(self.memory.shared_sizes.values()), views)
         self.flow.finish()
-        body = "\n  ".join([*self.registers.allocations(), *self.b.lines])
+        body = rewrites.rewrite("\n  ".join([*self.registers.allocations(), *self.b.lines]))
         entry = threads.entry_point(Builder(False, self.b.declarations), self.registers.group_size, self.traits, body)
         function = f"define internal void @shader(%thread %t) alwaysinline {{\n  {body}\n}}"
         handle = "%dx.types.Handle = type { ptr }"
@@ -94,6 +97,8 @@ class _Shader:
                 for source, type_ in zip(sources, operation.sources, strict=True)
             ]
             result = operation.compute(self.b, *values)
+            if instruction.name in _CONVERSIONS and instruction.has_flag(_PRECISE + k):
+                self.b.lines[-1] += ", !dx.precise !{}"
             results[k] = [result] if isinstance(result, str) else result
         for k, values in results.items():
             for target, value in zip(targets, values, strict=True):
