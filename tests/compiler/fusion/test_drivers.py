@@ -84,12 +84,11 @@ def test_float16_work_fuses_without_its_corrections(device):
     assert steps(check(lambda x: [x @ x.T], x.half())).count("round_to_half") == 1
 
 
-@pytest.mark.parametrize("settings", ["ROUND_CASTS=1", "FLOAT16=0"])
-def test_other_drivers_and_float_16(settings, counters, run_python):
-    """The tests above, where casts round to nearest, and without native 16-bit types."""
-    name, value = settings.split("=")
-    code = f"import pytest; raise SystemExit(pytest.main([{__file__!r}, '-k', 'float16', '-p', 'no:cacheprovider']))"
-    run_python(code, {f"SOFTDML_{name}": value})
+@pytest.mark.parametrize(("name", "value"), [("SOFTDML_ROUND_CASTS", "1"), ("SOFTDML_FLOAT16", "0")])
+def test_other_drivers(name, value, counters, run_python):
+    """The tests of float16, where casts round to nearest, and without native 16-bit types."""
+    tests = [f"{__file__}::{each}" for each in globals() if each.startswith("test_float16_")]
+    run_python(f"import pytest; raise SystemExit(pytest.main({tests!r}))", {name: value})
 
 
 def test_a_cast_that_rounds_takes_one_dispatch(counters, run_python):
