@@ -62,7 +62,7 @@ class _History:
             if not isinstance(x, Operand):
                 return x == wanted
             if not isinstance(wanted, str):
-                return x.buffer.size == 1 and self._contents(x.buffer) == struct.pack("f", wanted)
+                return x.elements == 1 and self._contents(x.buffer).startswith(struct.pack("f", wanted))
             written = self._last_write(x.buffer, at)
             if wanted in set(idiom.inputs):
                 return found.setdefault(wanted, x) == x and written == self._last_write(x.buffer, end)

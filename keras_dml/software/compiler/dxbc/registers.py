@@ -35,9 +35,8 @@ class Registers:
         if type_ == "double":
             low, high = (b.cast("zext", word, "i64") for word in (value, self._word(operand, position + 1)))
             value = b.op("or", low, b.op("shl", high, 32))
-        if type_ == "float":
-            value = self.known[value] = self.known.get(value) or b.cast("bitcast", value, type_)
-        value = b.cast("bitcast", value, type_)
+        cast = b.cast("bitcast", value, type_)
+        value = self.known.setdefault(value, cast) if type_ == "float" else cast
         if operand.absolute:
             value = b.intrinsic("abs", value, "i1 false") if type_ == "i32" else b.intrinsic("fabs", value)
         if operand.negated:
