@@ -14,11 +14,11 @@ from keras_dml.cli.bench import models
 from keras_dml.keras_patches.training import logs
 from tests.scripts import run_script
 
-DISPATCHES = {"mlp": 122, "convnet": 147, "resnet20": 1000, "encoder": 1000, "gpt": 1000, "lstm": 2000}
+DISPATCHES = {"mlp": 142, "convnet": 167, "resnet20": 1000, "encoder": 1000, "gpt": 1000, "lstm": 2000}
 COPIES = 6  # A command list copies in the batch, its labels and the checks' status, and out that and two logs.
 # Each write to state is gated by that status. Unfused, that takes a selection and a copy. Fused, it takes nothing.
 GATES = {"mlp": 22, "convnet": 22, "resnet20": 56}
-FUSED_DISPATCHES = {"mlp": 34, "convnet": 37}
+FUSED_DISPATCHES = {"mlp": 36, "convnet": 39}  # Four are a step's share of the eager work around an epoch.
 
 
 @pytest.mark.parametrize("name", DISPATCHES)

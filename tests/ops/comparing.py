@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tests.ops.fallbacks import has_float64
 
 LAYOUTS = ("contiguous", "permuted", "gapped", "offset")
-HALF_STEP = 2**-10  # What one conversion to float16 may lose: Direct3D truncates.
+HALF_STEP = 2**-10  # What a product's conversion to float16 may lose: Direct3D truncates.
 TOLERANCE = {torch.float16: 4 * HALF_STEP, torch.float32: 1e-5, torch.float64: 1e-13}
 ANGLES = 8e-4  # The error that Direct3D allows a sine and a cosine.
 

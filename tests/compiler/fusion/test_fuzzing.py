@@ -1,4 +1,4 @@
-"""The fuser against eager, on random programs."""
+"""The fuser against eager, on random programs: 48, or with `--full` 4,048, in tests that `-n` can share out."""
 
 import pytest
 import torch
