@@ -9,6 +9,7 @@ import pytest
 import torch
 from keras import layers, ops
 
+from keras_dml import weak
 from keras_dml.tensors import checks
 from tests.training import arrays, fit, on
 
@@ -62,7 +63,10 @@ def picked(device, place):
     return torch.ones(3, device=device)[torch.tensor([place], device=device)]
 
 
-def test_a_tensor_that_is_handed_to_another_thread_raises_there_too(device):
+def test_a_tensor_that_is_handed_to_another_thread_raises_there_too(device, monkeypatch):
+    """A check waits only in a main thread that has no company, and earlier tests may have left some."""
+    monkeypatch.setattr(checks, "_ledgers", weak.Set())
+    checks._ledgers.add(checks._own())
     bad = picked(device, 5)
     assert in_thread(raises, bad.cpu) and raises(bad.cpu) and not raises(picked(device, 1).cpu)
 
