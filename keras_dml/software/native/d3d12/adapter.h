@@ -172,6 +172,20 @@ struct pipeline {
 const struct kernel *load_shader(const void *container, size_t size);
 HRESULT create_pipeline(void *device, const D3D12_COMPUTE_PIPELINE_STATE_DESC *desc, const GUID *iid, void **out);
 
+/* ---- meta_commands.c ---- */
+
+struct meta_command;
+struct dispatch;
+
+HRESULT enumerate_meta_commands(void *device, UINT *count, D3D12_META_COMMAND_DESC *descs);
+HRESULT describe_meta_command(void *device, const GUID *id, UINT stage, UINT *size, UINT *count,
+                              D3D12_META_COMMAND_PARAMETER_DESC *parameters);
+HRESULT create_meta_command(void *device, const GUID *id, UINT mask, const void *desc, size_t size, const GUID *iid,
+                            void **out);
+/* Its initialization or its execution, with the descriptors that DirectML gives for that stage. */
+struct dispatch meta_dispatch(const struct meta_command *meta, bool initializes, const void *descriptors, size_t size);
+void run_meta_command(const struct dispatch *dispatch, const struct view *views);
+
 /* ---- queries.c ---- */
 
 struct queries {
@@ -197,6 +211,8 @@ struct command {
         struct { struct resource *resource; struct view view; uint32_t values[4]; } fill;
         struct dispatch {
             const struct kernel *kernel;
+            const struct meta_command *meta; /* in place of a kernel, with its accesses */
+            struct accesses accesses;
             uint32_t groups[3], constants[MAX_CONSTANTS];
             struct descriptor *descriptors[MAX_VIEWS]; /* read when it runs */
         } dispatch;

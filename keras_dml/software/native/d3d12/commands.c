@@ -91,6 +91,16 @@ static void dispatch(struct list *self, UINT x, UINT y, UINT z)
     append(self, DISPATCH)->dispatch = self->next;
 }
 
+static void initialize_meta_command(struct list *self, struct meta_command *meta, const void *descriptors, size_t size)
+{
+    append(self, DISPATCH)->dispatch = meta_dispatch(need(self, meta), true, descriptors, size);
+}
+
+static void execute_meta_command(struct list *self, struct meta_command *meta, const void *descriptors, size_t size)
+{
+    append(self, DISPATCH)->dispatch = meta_dispatch(need(self, meta), false, descriptors, size);
+}
+
 static void copy_region(struct list *self, struct resource *to, UINT64 to_offset, struct resource *from,
                         UINT64 from_offset, UINT64 size)
 {
@@ -185,7 +195,7 @@ static HRESULT reset_list(struct list *self, struct allocator *allocator, struct
 }
 
 static struct class list_class = {"ID3D12GraphicsCommandList", {
-    &IID_ID3D12CommandList, &IID_ID3D12GraphicsCommandList,
+    &IID_ID3D12CommandList, &IID_ID3D12GraphicsCommandList, &IID_ID3D12GraphicsCommandList4,
 }, {
     [ID3D12GraphicsCommandList_GetType] = list_type,
     [ID3D12GraphicsCommandList_Close] = close_list,
@@ -206,6 +216,8 @@ static struct class list_class = {"ID3D12GraphicsCommandList", {
     [ID3D12GraphicsCommandList_SetMarker] = ok,
     [ID3D12GraphicsCommandList_BeginEvent] = ok,
     [ID3D12GraphicsCommandList_EndEvent] = ok,
+    [ID3D12GraphicsCommandList4_InitializeMetaCommand] = initialize_meta_command,
+    [ID3D12GraphicsCommandList4_ExecuteMetaCommand] = execute_meta_command,
 }, destroy_list};
 
 HRESULT create_list(void *device, UINT mask, UINT type, void *allocator, struct pipeline *pipeline, const GUID *iid,

@@ -10,12 +10,6 @@ static STRUCT_METHOD(UINT64, device_luid, struct device *self) { return STRUCT(s
 static UINT node_count(void) { return 1; }
 static HRESULT removed_reason(void) { return softdml_device_removed ? DXGI_ERROR_DEVICE_HUNG : S_OK; }
 
-static HRESULT no_meta_commands(void *self, UINT *count)
-{
-    *count = 0;
-    return S_OK;
-}
-
 static HRESULT check_feature(void *self, UINT feature, void *data, UINT size)
 {
     switch (feature) {
@@ -91,7 +85,9 @@ static struct class device_class = {"ID3D12Device", {
     [ID3D12Device5_GetDeviceRemovedReason] = removed_reason,
     [ID3D12Device5_CreateQueryHeap] = create_queries,
     [ID3D12Device5_GetAdapterLuid] = device_luid,
-    [ID3D12Device5_EnumerateMetaCommands] = no_meta_commands,
+    [ID3D12Device5_EnumerateMetaCommands] = enumerate_meta_commands,
+    [ID3D12Device5_EnumerateMetaCommandParameters] = describe_meta_command,
+    [ID3D12Device5_CreateMetaCommand] = create_meta_command,
 }};
 
 EXPORT HRESULT D3D12CreateDevice(const struct adapter *adapter, UINT level, const GUID *iid, void **out)

@@ -18,6 +18,7 @@ enum {
     E_OUTOFMEMORY = (HRESULT)0x8007000E,
     E_INVALIDARG = (HRESULT)0x80070057,
     DXGI_ERROR_NOT_FOUND = (HRESULT)0x887A0002,
+    DXGI_ERROR_UNSUPPORTED = (HRESULT)0x887A0004,
     DXGI_ERROR_DEVICE_HUNG = (HRESULT)0x887A0006,
 
     D3D_FEATURE_LEVEL_12_0 = 0xc000,
@@ -244,3 +245,16 @@ typedef struct {
     UINT SharedResourceCompatibilityTier;
     BOOL Native16BitShaderOpsSupported;
 } D3D12_FEATURE_DATA_D3D12_OPTIONS4;
+
+typedef struct {
+    GUID Id;
+    const void *Name;
+    UINT InitializationDirtyState, ExecutionDirtyState;
+} D3D12_META_COMMAND_DESC;
+
+enum { D3D12_META_COMMAND_PARAMETER_TYPE_GPU_DESCRIPTOR_HANDLE_HEAP_TYPE_CBV_SRV_UAV = 4 };
+
+typedef struct {
+    const void *Name;
+    UINT Type, Flags, RequiredResourceState, StructureOffset;
+} D3D12_META_COMMAND_PARAMETER_DESC;

@@ -31,7 +31,8 @@ static void run_dispatch(const struct dispatch *dispatch)
     memcpy(arguments.constants, dispatch->constants, sizeof arguments.constants);
     for (int i = 0; i < MAX_VIEWS; i++)
         if (dispatch->descriptors[i]) arguments.views[i] = dispatch->descriptors[i]->view;
-    engine_dispatch(dispatch->kernel, dispatch->groups, &arguments);
+    if (dispatch->meta) run_meta_command(dispatch, arguments.views);
+    else engine_dispatch(dispatch->kernel, dispatch->groups, &arguments);
 }
 
 static void run_command(const struct command *command, bool skips_kernels)

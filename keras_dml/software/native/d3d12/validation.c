@@ -152,7 +152,8 @@ static void touch(const struct command *command, struct resource *resource, cons
 
 static void check_dispatch(const struct command *command)
 {
-    struct accesses accesses = engine_accesses(command->dispatch.kernel);
+    const struct kernel *kernel = command->dispatch.kernel;
+    struct accesses accesses = kernel ? engine_accesses(kernel) : command->dispatch.accesses;
     for (int i = 0; i < MAX_VIEWS; i++) {
         bool reads = accesses.reads >> i & 1, writes = accesses.writes >> i & 1;
         struct descriptor *descriptor = command->dispatch.descriptors[i];
