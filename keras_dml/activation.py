@@ -163,8 +163,10 @@ def _open(text: str) -> int | None:
     if index is not None and _opened_in is None:
         with _lock:
             from keras_dml import ops, parallel, patching, torch_patches
+            from keras_dml.compiler.executors.validation import audit
 
             ops.install()
+            audit.install()
             torch_patches.install()
             parallel.install()
             connect_device_module()

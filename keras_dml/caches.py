@@ -19,13 +19,13 @@ def folder() -> Path:
     return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("keras-dml", appauthor=False)
 
 
-def _path(kind: str, key: object) -> Path:
+def path(kind: str, key: object) -> Path:
     return folder() / kind / hashlib.sha256(repr((__version__, key)).encode()).hexdigest()[:32]
 
 
 def read(kind: str, key: object) -> bytes | None:
     try:
-        stored = _path(kind, key).read_bytes()
+        stored = path(kind, key).read_bytes()
     except OSError:
         return None
     return stored[_DIGEST:] if hashlib.sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST] else None
@@ -33,12 +33,12 @@ def read(kind: str, key: object) -> bytes | None:
 
 def write(kind: str, key: object, data: bytes) -> None:
     """Other processes see the old file or the new one, and never part of one."""
-    path = _path(kind, key)
-    partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}")
+    file = path(kind, key)
+    partial = file.with_suffix(f".{uuid.uuid4().hex[:8]}")
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.write_bytes(hashlib.sha256(data).digest() + data)
-            os.replace(partial, path)
+            os.replace(partial, file)
         finally:
             partial.unlink(missing_ok=True)

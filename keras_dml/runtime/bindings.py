@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from keras_dml.runtime import native
 from keras_dml.runtime.native import DML, Key, aten
 
 _BINDINGS: dict[OpOverload, Callable[..., Any]] = {
     **{
         getattr(aten, name).out: getattr(torch, name)
-        for name in ("add", "mul", "div", "neg", "exp", "sqrt", "sigmoid", "tanh", "erf", "maximum", "minimum", "mm")
+        for name in ("add", "mul", "div", "neg", "exp", "sqrt", "sigmoid", "tanh", "erf", "maximum", "minimum")
     },
     **{getattr(aten, name).Tensor_out: getattr(torch, name) for name in ("eq", "lt", "le", "gt", "ge")},
     aten.index_select.out: torch.index_select,
@@ -41,12 +42,24 @@ def bypassing() -> Any:
 
 
 def caller(op: OpOverload) -> Callable[..., Any]:
-    run = functools.partial(op._op_dk, DML)
+    if op in native.watched:
+        return through(native.execute, op)
+    if op in _BINDINGS:
+        return _BINDINGS[op]
+    return functools.partial(op._op_dk, DML) if op in _WITHOUT_FACTORIES else through(_directly, op)
+
+
+def _directly(op: OpOverload, args: tuple, kwargs: dict) -> Any:
+    return op._op_dk(DML, *args, **kwargs)
+
+
+def through(run: native.Runner, op: OpOverload) -> Callable[..., Any]:
+    """A caller that gives torch's factories back to `run`."""
 
     def with_factories(*args: Any, **kwargs: Any) -> Any:
         _exclude(Key.BackendSelect, False)
-        result = run(*args, **kwargs)
+        result = run(op, args, kwargs)
         _exclude(Key.BackendSelect, True)
         return result
 
-    return _BINDINGS.get(op) or (run if op in _WITHOUT_FACTORIES else with_factories)
+    return with_factories

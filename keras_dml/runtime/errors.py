@@ -111,7 +111,8 @@ def removed(cause: str) -> Exception:
         "if the GPU cannot interrupt a long operation when another program needs it. The tensors on it are lost, and "
         "saved files are unharmed. To resume, start a new process and load the last checkpoint, as "
         "keras.callbacks.BackupAndRestore does by itself. If it recurs, update the driver, run `python -m keras_dml "
-        "doctor`, and try a smaller batch or input.",
+        "doctor`, and try a smaller batch or input. KERAS_DML_EXECUTOR=command-list does without keras-dml's shaders, "
+        "and KERAS_DML_META_COMMANDS=0 without the driver's own kernels.",
     )
     vars(error)["cause"] = cause
     return error

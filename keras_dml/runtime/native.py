@@ -21,6 +21,8 @@ Key = torch._C.DispatchKey
 DML = Key.PrivateUse1
 _WIDE = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 PRIMITIVES: set[OpOverload] = set()
+Runner = Callable[[OpOverload, tuple, dict], Any]
+watched: dict[OpOverload, Runner] = {}  # What runs the primitives for which the driver is not taken on trust.
 
 
 class Listener(Protocol):
@@ -48,7 +50,12 @@ thread = _Thread()
 
 
 def execute(op: OpOverload, args: tuple, kwargs: dict) -> Any:
-    """Run a native kernel, unrecorded."""
+    """Run a primitive, unrecorded."""
+    return watched.get(op, run_kernel)(op, args, kwargs)
+
+
+def run_kernel(op: OpOverload, args: tuple, kwargs: dict) -> Any:
+    """Run torch-directml's own kernel for a primitive, whether or not the driver gets it right."""
     if recovery.lost:
         return recovery.execute(op, args, kwargs)
     try:

@@ -50,6 +50,13 @@ def refuse_if_lost(devices: Iterable[torch.device | None], op: OpOverload | str,
             raise errors.blame(lost[device](), op, args, {})
 
 
+def require_present(device: torch.device, during: str) -> None:
+    """Wait for the adapter's work, and raise if the adapter has not survived it."""
+    if device not in lost and errors.is_lost(device):
+        lost[device] = functools.partial(errors.removed, "it no longer answers")
+    refuse_if_lost([device], during)
+
+
 def prepare_retry(
     error: Exception, tries: int, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], device: Any
 ) -> None:

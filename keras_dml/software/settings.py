@@ -10,6 +10,7 @@ RANGES = {
     "SOFTDML_FLOAT16": (0, 1),
     "SOFTDML_INT64": (0, 1),
     "SOFTDML_TILED": (0, 1),
+    "SOFTDML_META_COMMANDS": (0, 3),
     "SOFTDML_MEMORY_MB": (1, 1 << 20),
 }
 

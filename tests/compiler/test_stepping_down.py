@@ -1,6 +1,7 @@
 """Whatever goes wrong with a command list, the step gives the right numbers, and one warning says why it is slower."""
 
 import sys
+import time
 import warnings
 
 import keras
@@ -188,34 +189,62 @@ class TestTheSelfTest:
         monkeypatch.setattr(self_test, "_in_child", lambda *args: started.append(args) or original(*args))
         return started
 
-    def test_a_crash_is_remembered_until_the_cache_is_damaged_or_the_doctor_asks(self, children, device, monkeypatch):
-        def as_a_new_process(**options):
+    @pytest.fixture
+    def as_a_new_process(self, device):
+        """Gives the self-test's fault, or None."""
+
+        def run(**options):
             self_test._faults.clear()
-            self_test.require(device, **options)
+            try:
+                return self_test.require(device, **options)
+            except Refused as error:
+                return str(error)
 
-        script = self_test._CHILD
-        monkeypatch.setattr(self_test, "_CHILD", f"import os; print({self_test._STARTED!r}, flush=True); os._exit(3)")
-        for _ in range(2):
-            with pytest.raises(Refused, match="self-test failed on this driver, with status 3"):
-                as_a_new_process()
-        assert len(children) == 1
-        (file,) = caches.folder().glob("*/*")
-        file.write_bytes(file.read_bytes()[:-5])
-        with pytest.raises(Refused, match="status 3"):
-            as_a_new_process()
-        monkeypatch.setattr(self_test, "_CHILD", script)
-        as_a_new_process(anew=True)
-        as_a_new_process()
-        assert len(children) == 3
+        return run
 
-    def test_what_is_not_the_drivers_fault_is_not_remembered(self, children, device, monkeypatch):
-        monkeypatch.setattr(sys, "executable", "no such python")
-        with pytest.raises(Refused, match="could not start"):
-            self_test.require(device)
+    def child(self, monkeypatch, code):
+        monkeypatch.setattr(self_test, "_CHILD", f"import os, time; print({self_test._STARTED!r}, flush=True); {code}")
+
+    def test_a_crash_is_remembered_from_the_second_until_the_doctor_asks(self, children, as_a_new_process, monkeypatch):
+        with monkeypatch.context() as patch:
+            self.child(patch, "os._exit(3)")
+            assert all("self-test failed on this driver, with status 3" in as_a_new_process() for _ in range(4))
+            assert len(children) == 2
+            (file,) = caches.folder().glob("self-tests/*")
+            file.write_bytes(file.read_bytes()[:-5])
+            assert "status 3" in as_a_new_process() and len(children) == 3
+        assert [as_a_new_process(anew=True), as_a_new_process()] == [None, None] and len(children) == 4
+
+    def test_wrong_numbers_are_remembered_at_once(self, children, as_a_new_process, monkeypatch):
+        self.child(monkeypatch, f"raise ValueError({self_test._WRONG!r})")
+        assert all("wrong numbers" in as_a_new_process() for _ in range(2)) and len(children) == 1
+
+    def test_a_time_out_is_no_lasting_verdict(self, children, as_a_new_process, monkeypatch):
+        monkeypatch.setattr(self_test, "_TIMEOUT", 0.01)
+        self.child(monkeypatch, "time.sleep(60)")
+        assert all("no answer" in as_a_new_process() for _ in range(3)) and len(children) == 2
+        monkeypatch.setattr(self_test, "_TIMEOUT", 300)
+        self.child(monkeypatch, f"print({self_test._PASSED!r})")
+        later = time.time() + 3601
+        monkeypatch.setattr(time, "time", lambda: later)
+        assert as_a_new_process() is None
+
+    def test_what_is_not_the_drivers_fault_is_not_remembered(self, children, as_a_new_process, monkeypatch):
+        self.child(monkeypatch, "raise OSError('CreateDescriptorHeap failed with 0x8007000E')")
+        assert "0x8007000E" in as_a_new_process()
+        monkeypatch.setattr(sys, "executable", "python that is missing")
+        assert "could not start" in as_a_new_process()
         monkeypatch.setattr(sys, "frozen", True, raising=False)
-        with pytest.raises(Refused, match="frozen application"):
-            self_test.require(device, anew=True)
+        assert "frozen application" in as_a_new_process()
         assert not caches.folder().exists()
+
+    def test_a_host_program_is_not_started(self, children, as_a_new_process, monkeypatch, tmp_path):
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "qgis-bin.exe"))
+        self.child(monkeypatch, f"print({self_test._PASSED!r})")
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "exec_prefix", str(tmp_path))
+            assert "needs a Python to start" in as_a_new_process()
+        assert as_a_new_process() is None
 
     def test_it_notices_lists_that_overtake_eager_work(self, device, monkeypatch):
         queue = queues.of(device)

@@ -1,9 +1,10 @@
 """The executor that users get: a fused list, a plain list or the Python replay, whichever has earned trust."""
 
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,14 +14,16 @@ from keras_dml.compiler.executors import Executable, self_test, trial
 from keras_dml.compiler.executors.command_list import arena, timing
 from keras_dml.compiler.executors.command_list.executor import Aliased, CommandList, FusedList
 from keras_dml.compiler.executors.python_replay import PythonReplay
+from keras_dml.compiler.executors.validation import audit, crashes, verdicts
 from keras_dml.compiler.graph import Graph
-from keras_dml.runtime import adapters, errors
+from keras_dml.runtime import adapters, errors, recovery
 from keras_dml.runtime.adapters import LOCK
 from keras_dml.runtime.direct3d.private_layout import Refused
 from keras_dml.software import instruments
 from keras_dml.tensors import checks
 
 VARIABLE = "KERAS_DML_EXECUTOR"
+_STEP = "a recorded step"
 _KINDS: dict[str, list[type[CommandList]]] = {
     "auto": [FusedList, CommandList],
     "fused": [FusedList],
@@ -60,11 +63,23 @@ class SteppingDown:
 
     def __init__(self, graph: Graph, chosen: str = "auto") -> None:
         self._graph, self._chosen, self._replays, self.name = graph, chosen, 0, PythonReplay.name
-        self._replay: PythonReplay | None = None
+        self._device = graph.device()
         self.costs = 0, 0
-        written = sum(x.buffer.bytes for each in graph.instructions for x in each.writes)
-        due = min(_OFTEN, _MUCH / max(written, 1)) if chosen == "auto" else 0
-        self._rungs = [_Rung(x, due, _CHANCES) if x is FusedList else _Rung(x, 0, 1) for x in _KINDS[chosen]]
+        self._start()
+
+    def _start(self) -> None:
+        """Forget all that has been made and trusted. It may hold a kernel that is now known to be wrong."""
+        self._wrong_kernels = verdicts.wrong_kernels(self._device)
+        self._replay: PythonReplay | None = None
+        self._is_audited = False
+        kinds, instructions = _KINDS[self._chosen], self._graph.instructions
+        due = min(_OFTEN, _MUCH / max(sum(x.buffer.bytes for each in instructions for x in each.writes), 1))
+        if self._chosen == "auto" and verdicts.needs_own_shaders(self._graph):
+            kinds = [FusedList]
+        self._rungs = [_Rung(x, due * (len(kinds) > 1), _CHANCES) if x is FusedList else _Rung(x, 0, 1) for x in kinds]
+
+    def _is_outdated(self) -> bool:
+        return verdicts.wrong_kernels(self._device) is not self._wrong_kernels
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._replays += 1
@@ -76,14 +91,16 @@ class SteppingDown:
             self._rungs, reason = [x for x in self._rungs if x not in failed], [*failed.values()][-1]
             how = "without fused kernels" if self._rungs else "from Python, and not from a command list"
             reporting.warn_once(
-                f"keras-dml replays this step {how}, because {reason}. The results are right, but slower. `keras-dml "
-                f"doctor` tries anew; {VARIABLE}={'command-list' if self._rungs else 'python'} does not try.",
+                f"keras-dml replays this step {how}, because {reason}. The results are right, but slower. "
+                f"{VARIABLE}={'command-list' if self._rungs else 'python'} does not try.",
                 key=reason.partition("(")[0],
             )
         return outputs
 
     def _by_list(self, inputs: Sequence[Tensor], failed: dict[_Rung, str]) -> Sequence[Tensor] | None:
-        device = self._graph.device()
+        if self._is_outdated():
+            failed.clear()
+            self._start()
         for rung in (x for x in self._rungs if x.due <= self._replays):
             try:
                 outputs = made(inputs) if rung.is_trusted and (made := rung.made) else self._try(rung, inputs)
@@ -94,43 +111,68 @@ class SteppingDown:
             except (errors.DeviceRemovedError, errors.WorkerError, adapters.DeviceError):  # No executor can run then.
                 raise
             except Exception as error:
+                recovery.require_present(self._device, _STEP)
+                if self._is_outdated():  # The fault was the driver's, and is avoided from now on.
+                    break
                 rung.chances -= 1
                 if isinstance(error, trial.Differs) and rung.chances > 0:
                     continue
                 failed[rung], rung.made, rung.is_trusted = _reason(error), None, False
-                if self._chosen != "auto" and not errors.is_lost(device):
+                if self._chosen != "auto":
                     if isinstance(error, torch.OutOfMemoryError):
                         raise
                     message = f"{VARIABLE}={self._chosen}, but {failed[rung]}. Unset it to step down."
                     raise RuntimeError(message) from error
-            arena.make_room(device)
-        return None
+            arena.make_room(self._device)
+        return self._by_list(inputs, failed) if self._is_outdated() else None
 
     def _python(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._replay = replay = self._replay or PythonReplay(self._graph)
         self.name, self.costs = replay.name, replay.costs
         return replay(inputs)
 
+    def _audit(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The step from Python, with the CPU as the judge of each kernel."""
+        self._is_audited = True
+        return PythonReplay(self._graph, audit.auditing_all())(inputs)
+
     def _try(self, rung: _Rung, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        self_test.require(device := self._graph.device(), rung.kind)
-        with LOCK:
-            made = rung.made = rung.made or rung.kind(self._graph)
-            if rung.is_trusted:  # Another thread was first.
-                return made(inputs)
-            made.find(inputs)
-            arena.make_room(device)
-            key = rung.kind is FusedList and (timing.circumstances(device), str(made.graph))
-            if key and caches.read("trials", key) is not None:
-                outputs = made(inputs)
-            else:
-                outputs = trial.run(self._graph, inputs, made, self._python, rounds=bool(key))
-                if checks.has_failed(device):  # Neither run has written anything, so they prove little.
-                    return outputs
-                if key and not instruments.skips_kernels():
-                    caches.write("trials", key, b"")
-            for lower in self._rungs[self._rungs.index(rung) + 1 :]:
-                lower.made, lower.is_trusted = None, False
-            rung.is_trusted, self._replay = True, None
+        with self._surviving(rung.kind):
+            self_test.require(self._device, rung.kind)
+            with LOCK:
+                return self._first_call(rung, inputs)
+
+    @contextlib.contextmanager
+    def _surviving(self, kind: type[CommandList]) -> Iterator[None]:
+        """A block that meets the driver with new lists. If that ends the process or the GPU, later runs step down."""
+        if self._chosen != "auto":
+            yield
+            return
+        if reason := crashes.reason_to_avoid(self._device, kind.name):
+            raise Refused(reason)
+        recovery.require_present(self._device, _STEP)  # Earlier work is not the list's fault.
+        with crashes.attempt(self._device, kind.name, str(self._graph), _STEP):
+            yield
+
+    def _first_call(self, rung: _Rung, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        made = rung.made = rung.made or rung.kind(self._graph)
+        if rung.is_trusted or rung not in self._rungs:  # Another thread was first.
+            return made(inputs) if rung.is_trusted else self._python(inputs)
+        made.find(inputs)
+        arena.make_room(self._device)
+        key = rung.kind is FusedList and (timing.circumstances(self._device), str(made.graph))
+        if key and caches.read("trials", key) is not None:
+            outputs = made(inputs)
+        else:
+            referee = None if self._is_audited else self._audit
+            outputs = trial.run(self._graph, inputs, made, self._python, rounds=bool(key), referee=referee)
+            if checks.has_failed(self._device):  # Neither run has written anything, so they prove little.
+                return outputs
+            if key and not instruments.skips_kernels():
+                caches.write("trials", key, b"")
+        for lower in self._rungs[self._rungs.index(rung) + 1 :]:
+            lower.made, lower.is_trusted = None, False
+        rung.is_trusted, self._replay = True, None
         return outputs
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keras_dml.compiler.executors.python_source import Source
+from keras_dml.compiler.executors.python_source import Caller, Source
 from keras_dml.compiler.graph import Graph, operands, substitute
 from keras_dml.compiler.passes import memory_plan
 from keras_dml.compiler.verifier import verify
@@ -24,9 +24,9 @@ class PythonReplay:
 
     name = "python"
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, caller: Caller = bindings.caller) -> None:
         with native.below_autograd():
-            source = Source(verify(memory_plan.plan_memory(graph)))
+            source = Source(verify(memory_plan.plan_memory(graph)), caller)
         self.costs = len(graph.instructions), int(memory_plan.live_bytes(graph, graph.last_uses()).max())
         header = f"def step({', '.join(source.parameters)}):"
         exec(compile("\n    ".join([header, *source.lines]), _FILE, "exec"), source.scope)

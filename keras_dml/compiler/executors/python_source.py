@@ -7,10 +7,11 @@ from typing import Any
 
 from keras_dml.compiler.graph import Buffer, Graph, Instruction, Operand, Role, substitute
 from keras_dml.compiler.passes import simplify
-from keras_dml.runtime import bindings, pool
+from keras_dml.runtime import pool
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, layout
 
+Caller = Callable[[Any], Callable[..., Any]]  # Gives the function that runs a primitive.
 _TOLD = 128 << 20  # The pool hears of this many bytes at a time.
 
 
@@ -21,7 +22,8 @@ def _is_packed(x: Operand, shape: layout.Shape) -> bool:
 class Source:
     """Whatever is the same in every replay is made now, and becomes a global in `scope`. The last line returns."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, caller: Caller) -> None:
+        self._caller = caller
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {}
         self._fixed: dict[Any, str] = {}
@@ -57,7 +59,7 @@ class Source:
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
         listed = [*map(self.text, args), *(f"{name}={self.text(value)}" for name, value in kwargs.items())]
         self.calls[len(self.lines) + 2] = (op, args, kwargs)
-        return f"{self._global(op, lambda: bindings.caller(op))}({', '.join(listed)})"
+        return f"{self._global(op, lambda: self._caller(op))}({', '.join(listed)})"
 
     def text(self, value: Any) -> str:
         if isinstance(value, Operand):

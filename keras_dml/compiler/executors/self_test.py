@@ -1,11 +1,17 @@
 """Tries each kind of list in a child process, once for each adapter and driver, so that a crash there harms nothing."""
 
 import functools
+import json
+import math
 import os
+import re
 import subprocess
 import sys
+import sysconfig
+import time
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +19,18 @@ from torch import Tensor
 from keras_dml import caches, software
 from keras_dml.compiler.executors import Executor
 from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
-from keras_dml.compiler.executors.command_list.timing import circumstances
+from keras_dml.compiler.executors.python_replay import PythonReplay
+from keras_dml.compiler.executors.validation import audit, meta_commands, verdicts
 from keras_dml.compiler.record.recording import Step, record
 from keras_dml.runtime.direct3d import private_layout
 from keras_dml.runtime.direct3d.private_layout import Refused
 
 Kind = type[CommandList]
 _KIND, _TIMEOUT, _STARTED, _PASSED = "self-tests", 300, "<started>", "<passed>"
+_HOUR, _WRONG = 3600, "a list gave wrong numbers"
+_NOT_THE_DRIVERS = re.compile("OutOfMemory|MemoryError|0x8007000E|KeyboardInterrupt")
+# These choose what a program runs on, and how.
+_NOT_PASSED_ON = {f"KERAS_DML_{name}" for name in ("DEVICE", "CHECK", "CPU_OPS", "FALLBACK")}
 _CHILD = f"""
 import os, sys
 sys.path[:] = sys.argv[1].split(os.pathsep)
@@ -34,29 +45,52 @@ print({_PASSED!r}, flush=True)
 _faults: dict[tuple[torch.device, Kind], str] = {}
 
 
+class _Verdict(NamedTuple):
+    fault: str = ""
+    lasts: float = math.inf  # How many seconds it holds for, once it is stored as certain.
+    is_certain: bool = True  # If not, it takes a second process to make it so.
+
+
 def require(device: torch.device, kind: Kind = CommandList, anew: bool = False) -> None:
     """Raise `Refused`, unless the adapter has passed."""
     private_layout.require_known_build()
     if anew or (device, kind) not in _faults:
-        key = circumstances(device), kind.name
-        stored = None if anew else caches.read(_KIND, key)
-        fault, is_final = _in_child(device, kind) if stored is None else (stored.decode(), False)
-        if is_final:
-            caches.write(_KIND, key, fault.encode())
-        _faults[device, kind] = fault
+        _faults[device, kind] = _fault(device, kind, anew)
     if _faults[device, kind]:
-        raise Refused(_faults[device, kind])
+        raise Refused(f"{_faults[device, kind]} (`keras-dml doctor` tries anew)")
 
 
-def _in_child(device: torch.device, kind: Kind) -> tuple[str, bool]:
-    """What went wrong, if anything, and whether another try would give the same."""
-    if getattr(sys, "frozen", False):  # Its `sys.executable` is the application itself.
-        return "a frozen application cannot run their self-test", False
+def _fault(device: torch.device, kind: Kind, anew: bool) -> str:
+    """What is stored is a fault, and the time until which it holds. One that is not certain yet has expired."""
+    key = verdicts.device_key(device), meta_commands.are_allowed(device), kind.name
+    earlier, until = json.loads(caches.read(_KIND, key) or '["", 0]')
+    if not anew and time.time() < until:
+        return earlier
+    fault, lasts, is_certain = _in_child(device, kind)
+    if lasts:
+        caches.write(_KIND, key, json.dumps([fault, time.time() + lasts if is_certain or earlier else 0]).encode())
+    return fault
+
+
+def _interpreter() -> str | None:
+    """`sys.executable` may be a program that has Python inside, as QGIS and a frozen application do."""
+    if getattr(sys, "frozen", False):
+        return None
+    if Path(sys.executable or "").name.lower().startswith("python"):
+        return sys.executable
+    names = ("python.exe", "Scripts/python.exe", f"bin/python{sysconfig.get_python_version()}")
+    return next((str(file) for name in names if (file := Path(sys.exec_prefix, name)).is_file()), None)
+
+
+def _in_child(device: torch.device, kind: Kind) -> _Verdict:
+    if not (python := _interpreter()):
+        return _Verdict("their self-test needs a Python to start, which a frozen application or a host lacks", 0)
     choices = [*["software"] * software.is_loaded(), str(device.index)]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("KERAS_DML_")}
+    environment = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
+    environment[meta_commands.VARIABLE] = str(int(meta_commands.are_allowed(device)))
     try:
         done = subprocess.run(
-            [sys.executable, "-c", _CHILD, os.pathsep.join(map(str, sys.path)), kind.__name__, *choices],
+            [python, "-c", _CHILD, os.pathsep.join(map(str, sys.path)), kind.__name__, *choices],
             env={**environment, "PYTHONIOENCODING": "utf-8"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -65,23 +99,35 @@ def _in_child(device: torch.device, kind: Kind) -> tuple[str, bool]:
             timeout=_TIMEOUT,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
-    except subprocess.TimeoutExpired:
-        return f"their self-test gave no answer in {_TIMEOUT} s", True
+    except subprocess.TimeoutExpired:  # Sleep or a virus scan can do that, and so can a driver that hangs each time.
+        return _Verdict(f"their self-test gave no answer in {_TIMEOUT} s", _HOUR, is_certain=False)
     except OSError as error:
-        return f"their self-test could not start ({error})", False
+        return _Verdict(f"their self-test could not start ({error})", 0)
     if _PASSED in done.stdout:
-        return "", True
+        return _Verdict()
     last_words = "".join(done.stderr.strip().splitlines()[-1:])[-200:]
     fault = f"their self-test failed on this driver, with status {done.returncode}{last_words and ': '}{last_words}"
-    return fault, _STARTED in done.stdout and not ("OutOfMemory" in done.stderr or "KeyboardInterrupt" in done.stderr)
+    if _STARTED not in done.stdout or _NOT_THE_DRIVERS.search(done.stderr):
+        return _Verdict(fault, 0)
+    return _Verdict(fault, is_certain=last_words.endswith(_WRONG))
 
 
 def examine(device: torch.device, kind: Kind = CommandList) -> None:
-    """The reference is eager work, and not the CPU: an operator that the driver gets wrong is no fault of lists."""
-    actual, expected = ([*_train(device, x), *_probe(device, x)] for x in (_with_own_products(kind), None))
-    for mine, theirs in zip(actual, expected, strict=True):
-        if not torch.allclose(mine.cpu().double(), theirs.cpu().double(), rtol=2e-3, atol=1e-3, equal_nan=True):
-            raise Refused("a list gave wrong numbers")
+    """Lists must give eager work's results. If they do not, the CPU judges the driver's kernels before they lose."""
+    lists = _with_own_products(kind)
+    if not _agree(device, lists):
+        _samples(device, lambda graph: PythonReplay(graph, audit.auditing_all()))
+        if not (verdicts.wrong_kernels(device) and _agree(device, lists)):
+            raise Refused(_WRONG)
+
+
+def _samples(device: torch.device, kind: Executor | None) -> list[Tensor]:
+    return [x.cpu().double() for x in (*_train(device, kind), *_probe(device, kind))]
+
+
+def _agree(device: torch.device, kind: Executor) -> bool:
+    pairs = zip(_samples(device, kind), _samples(device, None), strict=True)
+    return all(torch.allclose(mine, theirs, rtol=2e-3, atol=1e-3, equal_nan=True) for mine, theirs in pairs)
 
 
 def _with_own_products(kind: Kind) -> Executor:

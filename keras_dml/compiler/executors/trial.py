@@ -18,7 +18,8 @@ from keras_dml.tensors import buffers, constants, layout, memory
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _SAMPLE = 1 << 16  # How many of a large tensor's elements are compared.
-_NUDGE, _PATTERN, _SHORT = 2.0**-18, 4099, 8192
+_NUDGE, _HALF_NUDGE = 2.0**-18, 2.0**-11
+_PATTERN, _SHORT = 4099, 8192
 
 
 class Differs(Refused):
@@ -38,11 +39,17 @@ def is_rehearsing() -> bool:
 
 
 def run(
-    graph: Graph, inputs: Sequence[Tensor], candidate: Run, reference: Run, rounds: bool = False
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    candidate: Run,
+    reference: Run,
+    rounds: bool = False,
+    referee: Run | None = None,
 ) -> Sequence[Tensor]:
     """One step, by the candidate. If this raises, the state is as it was.
 
     One that `rounds` differently may be off by as much as the reference is when its weights change in their last bits.
+    Before `Differs` is raised the `referee` runs the step, since the fault may be the reference's.
     """
     with native.aside():
         changing = _flat(graph, inputs, (x for each in graph.instructions for x in each.writes))
@@ -59,8 +66,8 @@ def run(
         with native.aside():
             return outputs, [*map(_sample, (*changing, *outputs[: len(outputs) - graph.seldom_read]))]
 
-    def rehearse() -> list[Tensor]:
-        found = step(reference)[1]
+    def rehearse(executable: Run = reference) -> list[Tensor]:
+        found = step(executable)[1]
         _restore(state, before)
         return found
 
@@ -81,9 +88,12 @@ def run(
                 read = _flat(graph, inputs, (x for each in graph.instructions for x in each.reads))
                 others = [x for x in read if x.is_floating_point() and private_layout.region(x) not in known]
                 state, before = [*state, *others], [*before, *map(memory.fetch, others)]
+        nudge = _nudge(graph)
         for x, host in zip(state, before, strict=True):
-            _restore([x], [_nudged(host) if rounds else host])
+            _restore([x], [_nudged(host, nudge) if rounds else host])
         if not all(map(_agree, found, expected, starts, rehearse())):
+            if referee:
+                rehearse(referee)
             raise Differs(f"{'they' if rounds else 'the list'} gave other numbers on this driver")
         return candidate(inputs)
     except BaseException:
@@ -100,11 +110,17 @@ def _flat(graph: Graph, inputs: Sequence[Tensor], operands: Iterable[Operand]) -
     return list({private_layout.region(x): buffers.restride(x, (size,), (1,)) for size, x in tensors}.values())
 
 
-def _nudged(x: Tensor) -> Tensor:
+def _nudge(graph: Graph) -> float:
+    """A relative change that is a matter of rounding. It must outlast a cast to float16, in a step that has any."""
+    has_halves = any(x.buffer.dtype is torch.float16 for each in graph.instructions for x in each.writes)
+    return _HALF_NUDGE if has_halves else _NUDGE
+
+
+def _nudged(x: Tensor, size: float) -> Tensor:
     if not x.is_floating_point():
         return x
     noise = torch.rand(_PATTERN, generator=torch.Generator().manual_seed(len(x)), dtype=torch.float32, device="cpu")
-    factors = 1 + (2 * noise - 1) * max(_NUDGE, torch.finfo(x.dtype).eps)
+    factors = 1 + (2 * noise - 1) * max(size, torch.finfo(x.dtype).eps)
     return (x * factors.repeat(-(-len(x) // _PATTERN))[: len(x)]).to(x.dtype)
 
 

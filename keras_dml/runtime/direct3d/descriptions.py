@@ -29,6 +29,7 @@ class Operator(NamedTuple):
     kind: int
     fields: tuple
     rebindable: bool = False  # Whether a dispatch can be given other buffers after it has been recorded.
+    is_generic: bool = False  # Whether it must be a shader of DirectML's, and no meta-command of the driver's.
 
 
 class Packed:

@@ -19,7 +19,7 @@ from keras_dml.runtime.direct3d.descriptions import Operator, Packed
 from keras_dml.runtime.direct3d.queues import Memory, Queue
 
 _LIBRARY = "DirectML.dll" if sys.platform == "win32" else "libdirectml.so"
-_DESCRIPTORS_VOLATILE = 4
+_DISABLE_META_COMMANDS, _DESCRIPTORS_VOLATILE = 2, 4
 _TABLE_DESC = struct.Struct("@PQQI0Q")
 _BINDING_DESC, _BUFFER_BINDING = struct.Struct("@IP"), struct.Struct("@PQQ")
 
@@ -100,7 +100,8 @@ class Compiler:
         return {each: kernel or new[each] for each, kernel in known.items()}
 
     def _compile(self, operator: Operator) -> Dispatchable:
-        create, flags = self.queue.create, _DESCRIPTORS_VOLATILE if operator.rebindable else 0
+        create = self.queue.create
+        flags = _DESCRIPTORS_VOLATILE * operator.rebindable | _DISABLE_META_COMMANDS * operator.is_generic
         created = create(self.dml, api.Dml.CreateOperator, Packed(operator), api.IDMLOperator)
         compiled = create(self.dml, api.Dml.CompileOperator, created, flags, api.IDMLCompiledOperator, slow=True)
         return Dispatchable(self, compiled)

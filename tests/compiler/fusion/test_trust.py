@@ -1,6 +1,7 @@
 """When a step is fused, and what happens if a driver refuses a shader or gets it wrong."""
 
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,11 +81,11 @@ def test_it_steps_down_to_the_plain_list_and_says_so_once(fault, device, monkeyp
 def test_one_spoilt_trial_is_forgiven(device, monkeypatch):
     run, verdicts = trial.run, iter([False, True])
 
-    def unlucky(*args, rounds):
+    def unlucky(*args, rounds, referee):
         with monkeypatch.context() as patch:
             if rounds and not next(verdicts):
                 patch.setattr(trial, "_agree", lambda *_: False)
-            return run(*args, rounds=rounds)
+            return run(*args, rounds=rounds, referee=referee)
 
     monkeypatch.setattr(trial, "run", unlucky)
     assert train(device, 5) == (["command list"] * 3 + ["fused list"] * 2, [])
@@ -128,7 +129,7 @@ def test_a_second_run_generates_and_tries_nothing_unless_the_cache_is_damaged(de
         return sorted(set(work))
 
     assert [as_a_new_process(), as_a_new_process()] == [["shader", "trial"], []]
-    for file in caches.folder().glob("*/*"):
+    for file in filter(Path.is_file, caches.folder().glob("*/*")):
         file.write_bytes(file.read_bytes()[:-3])
     assert as_a_new_process() == ["shader", "trial"]
 

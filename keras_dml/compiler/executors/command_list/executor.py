@@ -32,11 +32,11 @@ class CommandList:
     name = "command list"
     _placed: "_Placed | None" = None
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_generic: bool = False) -> None:
         self.graph, self.device = graph, graph.device()
         with LOCK, native.aside():
             self._queue = queues.of(self.device)
-            self.schedule = Schedule(graph, self._queue)
+            self.schedule = Schedule(graph, self._queue, is_generic)
             self._arena = arena.of(self._queue)
             self._arena.tenants.add(self)
         self._waves = self.schedule.waves()

@@ -5,6 +5,8 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from keras_dml.compiler.executors.command_list import operators, programs
+from keras_dml.compiler.executors.validation import meta_commands, verdicts
+from keras_dml.compiler.executors.validation.verdicts import Way
 from keras_dml.compiler.graph import ALLOCATE, Buffer, Graph, Instruction, Operand, Role
 from keras_dml.compiler.passes.simplify import overwritable
 from keras_dml.compiler.shaders.program import Fused
@@ -65,8 +67,16 @@ class Step(NamedTuple):
         return sum(use.size for use in (*self.reads, *self.outputs))
 
 
+def _translate(each: Instruction, is_generic: bool) -> operators.Call:
+    """DirectML's operator for an instruction, without a kernel that the driver is known to get wrong."""
+    call, way = operators.translate(each), verdicts.way_for(each)
+    if way not in (Way.DRIVER, Way.GENERIC):
+        raise private_layout.Refused(f"the driver gets one of its operators wrong ({each.name})")
+    return call._replace(operator=call.operator._replace(is_generic=is_generic or way is Way.GENERIC))
+
+
 class Schedule:
-    def __init__(self, graph: Graph, queue: Queue) -> None:
+    def __init__(self, graph: Graph, queue: Queue, is_generic: bool = False) -> None:
         self.queue = queue
         self.blocks: dict[Buffer, Block] = {}
         self._homes: dict[tuple[int, int], Block] = {}
@@ -80,7 +90,9 @@ class Schedule:
         last |= {x: len(graph.instructions) for _, x in outward}
 
         work = {at: x for at, x in enumerate(graph.instructions) if x.op is not ALLOCATE}
-        calls = {at: operators.translate(x) for at, x in work.items() if not (isinstance(x.op, Fused) or x.is_on_host)}
+        for_directml = {at: x for at, x in work.items() if not (isinstance(x.op, Fused) or x.is_on_host)}
+        is_generic |= not meta_commands.are_allowed(queue.device)
+        calls = {at: _translate(x, is_generic) for at, x in for_directml.items()}
         pipelines = programs.compile(queue, [x.op.program for x in work.values() if isinstance(x.op, Fused)])
         copiers = {x: operators.copier(x.bytes, rebindable=True) for _, x in (*inward, *outward)}
         kernels = directml.compiler_of(queue).compile([*(x.operator for x in calls.values()), *copiers.values()])

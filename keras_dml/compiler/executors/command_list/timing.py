@@ -2,19 +2,17 @@
 
 import dataclasses
 import math
-import platform
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
 from keras_dml import caches
-from keras_dml.compiler import shaders
 from keras_dml.compiler.executors.command_list.programs import Notice
+from keras_dml.compiler.executors.validation import meta_commands, verdicts
+from keras_dml.compiler.executors.validation.verdicts import Way
 from keras_dml.compiler.graph import Graph, Instruction, Role
 from keras_dml.compiler.passes.fusion.rivals import Rival
-from keras_dml.runtime import adapters, dxcore
-from keras_dml.runtime.direct3d import private_layout
 from keras_dml.software import instruments
 
 _KIND = "choices"
@@ -29,9 +27,8 @@ class Timed(Protocol):
 
 
 def circumstances(device: torch.device) -> tuple:
-    """What a verdict holds for."""
-    name = adapters.names()[device.index]
-    return name, dxcore.facts(name)[:2], private_layout.build(), platform.version(), shaders.generator()
+    """What a timing or a trial holds for."""
+    return verdicts.device_key(device), verdicts.wrong_kernels(device), meta_commands.are_allowed(device)
 
 
 class Stopwatch:
@@ -42,6 +39,8 @@ class Stopwatch:
         self._notice = Notice("timing its kernels against the driver's")
 
     def __call__(self, theirs: Sequence[Instruction], multiplications: int, rivals: Sequence[Rival]) -> Rival | None:
+        if verdicts.way_for(theirs[0]) is Way.OURS:
+            return rivals[0]
         if multiplications < _MANY:
             return None
         graph = _apart(theirs)

@@ -1,0 +1,210 @@
+"""Where the driver's kernel is wrong the CPU says so, and neither eager work nor a list uses that kernel again."""
+
+import collections
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional
+
+from keras_dml import caches, reporting
+from keras_dml.compiler.executors import default, self_test
+from keras_dml.compiler.executors.command_list import operators, programs
+from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
+from keras_dml.compiler.executors.validation import audit, meta_commands, substitutes, verdicts
+from keras_dml.compiler.executors.validation.verdicts import Way
+from keras_dml.runtime import bindings, native
+from keras_dml.runtime.direct3d.private_layout import Refused
+from keras_dml.runtime.native import aten
+from tests.compiler.steps import Trainer, assert_like_the_cpu
+
+
+@pytest.fixture(autouse=True)
+def new_process(monkeypatch, tmp_path, device):
+    """A cache of its own, and a function that forgets what a process knows of the driver."""
+    self_test.require(device, CommandList)
+    self_test.require(device, FusedList)
+    monkeypatch.delenv(default.VARIABLE, raising=False)
+    monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(default, "_OFTEN", 2)
+
+    def start():
+        for module, name in [(audit, "_settled"), (audit, "_substitutes"), (verdicts, "_ways"), (programs, "_made")]:
+            monkeypatch.setattr(module, name, {})
+        monkeypatch.setattr(meta_commands, "_allowed", {})
+        monkeypatch.setattr(native, "watched", {})
+        monkeypatch.setattr(audit, "_tries", collections.Counter())
+        monkeypatch.setattr(audit, "_spent", 0)
+        monkeypatch.setattr(reporting, "_warned", set())
+        audit.install()
+
+    start()
+    return start
+
+
+def miscompile(monkeypatch, op, in_eager_work, in_lists):
+    """As a driver does whose compiler spoils one of DirectML's own shaders."""
+    run, translate = native.run_kernel, operators.TRANSLATIONS[op]
+
+    def run_kernel(called, args, kwargs):
+        return in_eager_work(run, args, kwargs) if called is op else run(called, args, kwargs)
+
+    monkeypatch.setattr(native, "run_kernel", run_kernel)
+    monkeypatch.setitem(bindings._BINDINGS, op, bindings.through(run_kernel, op))
+    monkeypatch.setitem(operators.TRANSLATIONS, op, lambda *args: in_lists(translate(*args)))
+
+
+def doubled_products(monkeypatch):
+    def eager(run, args, kwargs):
+        out = run(aten.mm.out, args, kwargs)
+        return run(aten.add.out, (out, out), kwargs)
+
+    def listed(call):
+        *start, _, beta, activation = call.operator.fields
+        return call._replace(operator=call.operator._replace(fields=(*start, 2.0, beta, activation)))
+
+    miscompile(monkeypatch, aten.mm.out, eager, listed)
+
+
+def floor_for_tanh(monkeypatch):
+    def listed(call):
+        return call._replace(operator=call.operator._replace(kind=12))
+
+    miscompile(monkeypatch, aten.tanh.out, lambda run, *arguments: run(aten.floor.out, *arguments), listed)
+
+
+def warnings_of(function, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function(*args)
+    return [str(each.message) for each in caught]
+
+
+def training(name):
+    def history(device):
+        trainer = Trainer(device)
+        losses = [trainer(), trainer.record(executor=default.executor)(), trainer(), trainer()]
+        assert device == "cpu" or trainer.run.executable.name == name
+        return [*losses, *trainer.weights]
+
+    return history
+
+
+def test_a_wrong_product_is_caught_at_its_first_use_and_the_step_stays_fused(device, monkeypatch, new_process):
+    doubled_products(monkeypatch)
+    (message,) = warnings_of(assert_like_the_cpu, training("fused list"), device)
+    assert "gets mm wrong for float32[4, 8], float32[8, 8]" in message
+    assert "a shader of its own" in message and "first use" in message
+    new_process()
+    assert warnings_of(assert_like_the_cpu, training("fused list"), device) == []
+
+
+def test_our_product_takes_the_place_of_a_wrong_one_whatever_their_times(device, monkeypatch):
+    def history(device):
+        trainer = Trainer(device, width=256, depth=1).record(rows=72, executor=default.executor)
+        loss = trainer(72)
+        assert device == "cpu" or "fused product" in str(trainer.run.executable._rungs[0].made.graph)
+        return [loss, *trainer.weights]
+
+    doubled_products(monkeypatch)
+    assert len(warnings_of(assert_like_the_cpu, history, device)) == 1
+
+
+def test_a_product_with_no_right_shader_runs_on_the_cpu(device, monkeypatch):
+    def refuse(*args):
+        raise Refused("no list can be made")
+
+    doubled_products(monkeypatch)
+    monkeypatch.setattr(substitutes, "_by_list", refuse)
+    monkeypatch.setenv(default.VARIABLE, "python")
+    (message,) = warnings_of(assert_like_the_cpu, training("python"), device)
+    assert "uses the CPU" in message
+
+
+@pytest.mark.unpoisoned
+def test_where_a_fused_step_differs_the_cpu_decides_and_eager_work_follows(device, monkeypatch, new_process):
+    def eager(device):
+        return [torch.linspace(-3, 3, 35).reshape(5, 7).to(device).tanh_()]
+
+    floor_for_tanh(monkeypatch)
+    trainer, other = (Trainer(device).record(executor=default.executor) for _ in range(2))
+    assert warnings_of(lambda: [trainer(), other()]) == []  # A plain list has the same fault as eager work.
+    (message,) = warnings_of(trainer)
+    assert "gets tanh wrong" in message and "run the program again" in message
+    monkeypatch.setattr(default, "_OFTEN", 100)
+    for each in (trainer, other):
+        twin = Trainer("cpu")
+        twin.weights, batch = [x.detach().cpu().requires_grad_() for x in each.weights], each.batch()
+        torch.testing.assert_close(each.run([batch])[0].cpu(), twin.step([batch.cpu()])[0])
+        assert each.run.executable.name == "fused list"
+    assert warnings_of(assert_like_the_cpu, eager, device) == []
+    new_process()
+    assert warnings_of(assert_like_the_cpu, training("fused list"), device) == []
+
+
+@pytest.mark.unpoisoned
+@pytest.mark.filterwarnings("ignore:The driver of")
+def test_the_self_test_does_not_blame_our_shaders_for_the_drivers(device, monkeypatch):
+    floor_for_tanh(monkeypatch)
+    self_test.examine(device, FusedList)
+    assert set(verdicts.wrong_kernels(device)) == {"aten::tanh.out"}
+
+
+def test_zeros_and_infinities_earn_no_trust(device, monkeypatch):
+    doubled_products(monkeypatch)
+    ones = torch.ones(3, 3, device=device)
+    assert warnings_of(lambda: [(ones * 0) @ ones, (ones * torch.inf) @ ones]) == []
+    with pytest.warns(UserWarning, match="gets mm wrong"):
+        assert (ones @ ones).cpu().unique().tolist() == [3]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_rounding_overflow_and_tiny_numbers_convict_nothing(dtype, device):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, 5, 20_000, generator=generator)
+    cancelling = torch.cat([a + 300, a + 300], 1), torch.cat([b, -b], 1)
+    for number, (x, y) in enumerate(
+        [cancelling, (a * 300, b * 30), (a * 1e-39, b * 1e4), (a * 1e-7, b), (a * 0 + 0.1,) * 2]
+    ):
+        x[: number + 1].to(device, dtype) @ y.to(device, dtype).T
+    assert audit._tries and not verdicts.wrong_kernels(device)
+
+
+def test_a_product_is_audited_once_for_a_driver_and_within_a_budget(device, counters, monkeypatch, new_process):
+    def readbacks(rows):
+        x, before = torch.ones(rows, 3, device=device), counters()
+        x @ x.T
+        return (counters() - before).readbacks
+
+    monkeypatch.setattr(audit, "_WORTH_A_FILE", -1)
+    assert readbacks(2) > 0 == readbacks(2)
+    new_process()
+    assert readbacks(2) == 0 < readbacks(3)
+    monkeypatch.setattr(audit, "_BUDGET", -1)
+    assert readbacks(4) == 0
+
+
+def layers(device):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(shape, generator=generator).to(device) for shape in [(2, 4, 9, 9), (4, 4, 3, 3)])
+    y = functional.conv2d(x, weight.requires_grad_(), weight[0, :, 0, 0], padding=1)
+    y = functional.batch_norm(y, x[0, :, 0, 0], x[0, :, 1, 0].abs())
+    y = functional.max_pool2d(y, 2) + functional.avg_pool2d(y, 2)
+    z = y.flatten(1) @ y.flatten(1).T
+    results = [z.mean(0), z.amax(1), z.argmax(1), y.prod(3), y.norm(), z.half().sum(0) > 0]
+    return [*results, *torch.autograd.grad(z.sum() / 1e3, weight)]
+
+
+@pytest.mark.parametrize("text", ["0", ' "Off" '])
+def test_the_setting_takes_every_kind_of_meta_command_out_of_eager_work(text, device, monkeypatch, new_process):
+    monkeypatch.setenv(meta_commands.VARIABLE, text)
+    new_process()
+    assert warnings_of(assert_like_the_cpu, layers, device) == []
+    used = {(kernel[0], way) for (_, kernel), way in audit._substitutes}
+    assert used == {(op, Way.GENERIC) for op in meta_commands.PRIMITIVES}
+
+
+def test_a_mistake_in_the_setting(monkeypatch, new_process):
+    monkeypatch.setenv(meta_commands.VARIABLE, "disabled")
+    with pytest.raises(ValueError, match="KERAS_DML_META_COMMANDS must be 0 or 1, not 'disabled'"):
+        new_process()
