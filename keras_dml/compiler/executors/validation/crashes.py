@@ -82,9 +82,13 @@ def _left(device: torch.device) -> Iterator[dict]:
 
 @contextlib.contextmanager
 def _holding(mark: Path) -> Iterator[None]:
-    with filelock.FileLock(lock := mark.with_suffix(".lock"), timeout=0):
+    """Raises `TimeoutError` if another holds it."""
+    (lock := filelock.FileLock(file := mark.with_suffix(".lock"))).acquire(timeout=0)
+    try:
         yield
-    _remove(lock)
+    finally:
+        lock.release()
+        _remove(file)
 
 
 def _remove(file: Path) -> None:
