@@ -145,7 +145,8 @@ def write(shader: Shader, writer: Writer, product: Product, group: Scalar) -> No
             with shader.when(functools.reduce(Scalar.__and__, tests)) if tests else contextlib.nullcontext():
                 for each, place, x in zip(product.stores, found[::2], found[1::2], strict=True):
                     writer.store(each.target, place, x)
-        return [*totals[columns.count :], *totals[-columns.count :]]
+        # Zeros fill the last row: left as it is, it would make phis that name themselves, which vkd3d refuses.
+        return [*totals[columns.count :], *[shader.number(0, FLOAT)] * columns.count]
 
     shader.repeat(rows.count, finish_row, _totals(shader, sides, -(-sizes.terms // _DEPTH), writer))
 
