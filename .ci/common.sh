@@ -24,10 +24,62 @@ uv() {
   "$cache/uv/bin/uv" --quiet --system-certs "$@"
 }
 
-debian_packages() {
-  dpkg --status "$@" >/dev/null 2>&1 && return
+# locked NAME COMMAND...: jobs that run side by side take turns at it.
+locked() {
+  {
+    flock 9
+    "${@:2}"
+  } 9>"$cache/$1.lock"
+}
+
+system_apt() {
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
   ((EUID == 0)) || apt=(sudo "${apt[@]}")
-  "${apt[@]}" update
-  "${apt[@]}" install --no-install-recommends "$@" >/dev/null
+  locked apt "${apt[@]}" "$@" >/dev/null
+}
+
+debian_packages() {
+  dpkg --status "$@" >/dev/null 2>&1 && return
+  system_apt update
+  system_apt install --no-install-recommends "$@"
+}
+
+# shellcheck disable=SC2016
+debian_mirror() { apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p; }
+
+# apt-get on Debian unstable, with a state of its own in which nothing is installed. Packages go to $scratch/archives.
+unstable_apt() (
+  mkdir -p "$scratch"/{lists,archives}/partial
+  cd "$scratch/archives"
+  local apt=(apt-get -qq -o "APT::Sandbox::User=$(id -un)" -o "Dir::Cache=$scratch"
+    -o "Dir::State::lists=$scratch/lists" -o "Dir::State::status=$scratch/status"
+    -o "Dir::Etc::sourcelist=$scratch/sources.list" -o Dir::Etc::sourceparts=-)
+  if [[ ! -f ../sources.list ]]; then
+    [[ $(debian_mirror) ]] || system_apt update
+    [[ $(debian_mirror) ]] || fail "apt knows no Debian mirror, from which to fetch vkd3d. This needs Debian."
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(debian_mirror) sid main" >../sources.list
+    touch ../status
+    "${apt[@]}" update
+  fi
+  "${apt[@]}" "$@"
+)
+
+# Unpacks what unstable_apt has fetched into a folder, and installs nothing.
+unpack_unstable() {
+  for package in "$scratch"/archives/*.deb; do dpkg-deb --extract "$package" "$1"; done
+}
+
+# conda_packages FOLDER ARG... makes a fresh environment there.
+conda_packages() {
+  command -v micromamba >/dev/null || fail "micromamba was not found. It is needed to install ${*: -1}."
+  rm -rf "$1"
+  locked conda micromamba create --quiet --yes --channel conda-forge --prefix "$@"
+}
+
+# Activates the environment that has this checkout and its tests' needs.
+python_environment() {
+  [[ -x $cache/venv/bin/python ]] || "${PYTHON:-python3}" -m venv --clear "$cache/venv"
+  source "$cache/venv/bin/activate"
+  uv pip install --editable ".[test,lint]" "keras==3.16.*"
+  uv pip install --no-deps --requirements .ci/keras-hub.txt
 }

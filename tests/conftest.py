@@ -41,7 +41,7 @@ def pytest_configure(config):
     choice = config.getoption("--adapter") or adapters.variable()
     try:
         if not choice:
-            has_own = require_hardware or sys.platform == "win32" or keras_dml.is_available()
+            has_own = require_hardware or software.system_provides_directx()
             choice = "auto" if has_own else "software"
         device = keras_dml.use_device(choice)
     except keras_dml.DeviceError as error:

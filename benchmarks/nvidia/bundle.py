@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-PACKAGES = ["torch==2.4.1", "torch-directml==0.2.5.dev240914", "namex", "optree", "platformdirs"]
+PACKAGES = ["torch==2.4.1", "torch-directml==0.2.5.dev240914", "expecttest", "namex", "optree", "platformdirs"]
 PLATFORMS = ["manylinux1", "manylinux2010", "manylinux2014", "manylinux_2_27", "manylinux_2_28"]
 UNUSED_FOLDERS = ["torch/include", "torch/share", "third_party"]
 KEPT = ("libc10.so", "libc10_cuda.so", "libgomp", "libshm.so", "libtorch.so", "libtorch_cpu.so", "libtorch_python.so")

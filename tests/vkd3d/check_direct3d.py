@@ -1,8 +1,13 @@
 """That the other checks do run on vkd3d, and that the software adapter's tests speak true Direct3D."""
 
+import re
+import sys
 import time
 
+import pytest
+
 from keras_dml import software
+from keras_dml.compiler.executors.command_list import timing
 from tests.software.direct3d import Device, Queue
 from tests.vkd3d import check_operators, check_training
 from tests.vkd3d.differences import KNOWN
@@ -10,6 +15,12 @@ from tests.vkd3d.differences import KNOWN
 
 def test_this_is_not_the_software_adapter():
     assert software.counters() is None
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="under Wine, the list of adapters is the software adapter's")
+def test_cached_verdicts_hold_for_one_driver_and_one_vkd3d(device):
+    name, (hardware_id, driver), *_ = timing.circumstances(device)
+    assert re.search(r"vkd3d \d+\.\d+ on Vulkan driver \w", name) and hardware_id and driver
 
 
 def test_timestamps():

@@ -1,10 +1,11 @@
-"""Our own shaders, through another compiler."""
+"""Our own shaders, through another compiler. The shim rewrites none of them, and a step that would step down fails."""
 
 import pytest
 import torch
 
 from keras_dml.compiler.executors import self_test
-from keras_dml.compiler.executors.command_list.executor import FusedList
+from keras_dml.compiler.executors.command_list import timing
+from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import models, programs
 from tests.compiler.fusion.comparing import always, check
@@ -12,8 +13,9 @@ from tests.compiler.fusion.test_products import tiles, whole
 from tests.training import assert_close
 
 
-def test_the_self_test(device):
-    self_test.examine(device, FusedList)
+@pytest.mark.parametrize("kind", [CommandList, FusedList], ids=lambda kind: kind.__name__)
+def test_the_self_test(kind, device):
+    self_test.require(device, kind)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -29,13 +31,17 @@ def test_random_programs(seed, device):
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training(name, monkeypatch):
+    monkeypatch.setattr(timing.Stopwatch, "__call__", staticmethod(always(0)))  # Our products, and not DirectML's.
     (actual, executors), (expected, _) = (models.train(name, each, monkeypatch) for each in ("fused", "python"))
     assert executors == {"fused list"}
     assert_close(actual, expected, 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("tile", range(3))
-def test_our_products(tile, dtype, device):
-    x, weight = whole(device, 2, 5, 13, 14, dtype=dtype), whole(device, 70, 5, 3, 3, dtype=dtype)
-    assert tiles(check(lambda *given: [torch.conv2d(*given, padding=1).relu()], x, weight, judge=always(tile)))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("number", "tile"), list(enumerate([(64, 64), (128, 64), (128, 128)])), ids=str)
+def test_our_products(number, tile, dtype, device):
+    def products(a, b, x, weight):
+        return [a @ b, torch.conv2d(x, weight, padding=1).relu()]
+
+    given = (whole(device, *x, dtype=dtype) for x in [(170, 157), (157, 172), (2, 5, 13, 14), (130, 5, 3, 3)])
+    assert tiles(check(products, *given, judge=always(number))) == [tile] * 2
