@@ -15,7 +15,7 @@ concurrency:
 
 jobs:
   checks:
-    name: Lint, types, the wheel, the tests, and the Windows wheel under Wine
+    name: Lint, types, the wheel, the tests, vkd3d, and the Windows wheel under Wine
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm
     timeout-minutes: 45

@@ -55,14 +55,22 @@ jobs:
       - run: python -m pytest -n auto --adapter software --full -ra tests/libraries
 
   vkd3d:
-    name: The Windows wheel on vkd3d
+    name: ${{ matrix.name }}
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - name: The Windows wheel on vkd3d
+            command: .ci/vkd3d
+          - name: The operator, compiler and mixed-precision tests on vkd3d
+            command: .ci/vulkan python -m pytest -n auto @.ci/driver-tests.txt
     steps:
       - uses: actions/checkout@v7
       - uses: mamba-org/setup-micromamba@v3
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
-      - run: apt-get update && .ci/vkd3d
+      - run: ${{ matrix.command }}

@@ -1,4 +1,4 @@
-"""Packs torch 2.4.1, torch-directml and Keras for a GPU machine that has no network.
+"""Packs torch 2.4.1, torchvision, torch-directml and Keras for a GPU machine that has no network.
 
 Leaves FOLDER/part0/chunk, FOLDER/part1/chunk and so on, which on_gpu unpacks. torch's CUDA libraries (2 GB, of no
 use to DirectML) are replaced by stubs, and torch-directml's files stay as they are. Needs pip, binutils, a C++
@@ -14,7 +14,8 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-PACKAGES = ["torch==2.4.1", "torch-directml==0.2.5.dev240914", "expecttest", "namex", "optree", "platformdirs"]
+PACKAGES = ["torch==2.4.1", "torchvision==0.19.1", "torch-directml==0.2.5.dev240914"]
+PACKAGES += ["expecttest", "namex", "optree", "platformdirs"]
 PLATFORMS = ["manylinux1", "manylinux2010", "manylinux2014", "manylinux_2_27", "manylinux_2_28"]
 UNUSED_FOLDERS = ["torch/include", "torch/share", "third_party"]
 KEPT = ("libc10.so", "libc10_cuda.so", "libgomp", "libshm.so", "libtorch.so", "libtorch_cpu.so", "libtorch_python.so")
@@ -63,9 +64,9 @@ def write_stub_library(library: Path, exported: set[str]) -> None:
 
 
 def stub_cuda(lib: Path) -> None:
-    """Every symbol that the kept libraries take from the others gets a stub."""
+    """Every symbol that torchvision or the kept libraries take from the others gets a stub."""
     kept = [path for path in lib.iterdir() if path.name.startswith(KEPT)]
-    wanted = symbols(kept, "--undefined-only")
+    wanted = symbols([*kept, *lib.parents[1].glob("torchvision/*.so")], "--undefined-only")
     from_torch_cuda = (wanted & symbols(lib.glob("*cuda*.so"), "--defined-only")) - symbols(kept, "--defined-only")
     needed = {name for path in kept for name in re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", path))}
     replaced = [name for name in needed if re.search("cu|nv", name) and not name.startswith(KEPT)]
