@@ -1,19 +1,36 @@
-"""The self-tests of plain and fused lists, whatever their cached verdicts."""
+"""The self-tests of plain and fused lists, whatever their cached verdicts, and the driver's known faults."""
+
+from collections.abc import Iterator
 
 import torch
 
 from keras_dml.compiler.executors import default, self_test
 from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
+from keras_dml.compiler.executors.validation import crashes, meta_commands, verdicts
 from keras_dml.dispatch.check_mode import MismatchError
 from keras_dml.runtime.direct3d.private_layout import Refused
 
 
 def examine(device: torch.device) -> str:
+    return "; ".join([_self_tests(device), *_avoided(device)])
+
+
+def _avoided(device: torch.device) -> Iterator[str]:
+    """What earlier runs have found. The doctor's samples cannot clear it, since a model's kernels are its own."""
+    for name, ways in verdicts.wrong_kernels(device).items():
+        yield f"the driver gets {name} wrong at {len(ways)} of its sizes, where a substitute runs"
+    for suspect in (meta_commands.SUSPECT, CommandList.name, FusedList.name):
+        if reason := crashes.reason_to_avoid(device, suspect):
+            yield f"no {suspect} is used, because {reason}"
+
+
+def _self_tests(device: torch.device) -> str:
     if default.choice() == "python":
         return f"not tried, since {default.VARIABLE} is python"
     for kind, subject in ((CommandList, "they"), (FusedList, "fused kernels")):
         try:
             self_test.require(device, kind, anew=True)
         except Refused as error:
-            raise MismatchError(f"{subject} are not used, because {error}. Steps stay right, and are slower") from None
+            fault = str(error).removesuffix(self_test.REMEDY)
+            raise MismatchError(f"{subject} are not used, because {fault}. Steps stay right, and are slower") from None
     return "they run in order with eager work, and match it with and without fused kernels"

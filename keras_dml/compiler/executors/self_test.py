@@ -27,6 +27,7 @@ from keras_dml.runtime.direct3d.private_layout import Refused
 
 Kind = type[CommandList]
 _KIND, _TIMEOUT, _STARTED, _PASSED = "self-tests", 300, "<started>", "<passed>"
+REMEDY = " (`keras-dml doctor` tries anew)"
 _HOUR, _WRONG = 3600, "a list gave wrong numbers"
 _NOT_THE_DRIVERS = re.compile("OutOfMemory|MemoryError|0x8007000E|KeyboardInterrupt")
 # These choose what a program runs on, and how.
@@ -57,7 +58,7 @@ def require(device: torch.device, kind: Kind = CommandList, anew: bool = False) 
     if anew or (device, kind) not in _faults:
         _faults[device, kind] = _fault(device, kind, anew)
     if _faults[device, kind]:
-        raise Refused(f"{_faults[device, kind]} (`keras-dml doctor` tries anew)")
+        raise Refused(_faults[device, kind] + REMEDY)
 
 
 def _fault(device: torch.device, kind: Kind, anew: bool) -> str:

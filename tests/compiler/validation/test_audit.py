@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from keras_dml import caches, reporting
+from keras_dml.cli.doctor import command_lists
 from keras_dml.compiler.executors import default, self_test
 from keras_dml.compiler.executors.command_list import operators, programs
 from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
@@ -148,6 +149,7 @@ def test_the_self_test_does_not_blame_our_shaders_for_the_drivers(device, monkey
     floor_for_tanh(monkeypatch)
     self_test.examine(device, FusedList)
     assert set(verdicts.wrong_kernels(device)) == {"aten::tanh.out"}
+    assert "the driver gets aten::tanh.out wrong" in "".join(command_lists._avoided(device))
 
 
 def test_zeros_and_infinities_earn_no_trust(device, monkeypatch):
@@ -206,5 +208,5 @@ def test_the_setting_takes_every_kind_of_meta_command_out_of_eager_work(text, de
 
 def test_a_mistake_in_the_setting(monkeypatch, new_process):
     monkeypatch.setenv(meta_commands.VARIABLE, "disabled")
-    with pytest.raises(ValueError, match="KERAS_DML_META_COMMANDS must be 0 or 1, not 'disabled'"):
+    with pytest.raises(ValueError, match="KERAS_DML_META_COMMANDS must be 1 or 0, not 'disabled'"):
         new_process()

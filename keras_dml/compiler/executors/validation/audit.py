@@ -17,6 +17,7 @@ from torch._ops import OpOverload
 from keras_dml import caches, reporting
 from keras_dml.compiler.executors.command_list.operators import TRANSLATIONS
 from keras_dml.compiler.executors.validation import crashes, meta_commands, substitutes, verdicts
+from keras_dml.compiler.executors.validation.reference import PRODUCTS, Reference
 from keras_dml.compiler.executors.validation.substitutes import Kernel
 from keras_dml.compiler.executors.validation.verdicts import Signature, Way
 from keras_dml.compiler.graph import COPY
@@ -24,17 +25,13 @@ from keras_dml.dispatch import agreement, fallback
 from keras_dml.runtime import adapters, bindings, native
 from keras_dml.runtime.adapters import LOCK
 from keras_dml.runtime.direct3d.private_layout import Refused
-from keras_dml.runtime.native import aten
 from keras_dml.software import instruments
-from keras_dml.tensors import buffers, constants, memory
 
-_PRODUCTS = (aten.mm.out, aten.convolution_overrideable.default)
 _KIND = "right-kernels"
-_TOLERANCE = 3e-3  # As in `agreement`. It admits tensor cores. float16 gets ten times as much.
 _BUDGET = 30.0  # The seconds that a process spends on first uses. The next one goes on from there.
 _WORTH_A_FILE = 0.01  # In seconds.
 _TRIES = 3  # Zeros and infinities show nothing, so such a call is not the last that is audited.
-_MAX_BYTES, _MAX_SUBSTITUTES = 1 << 30, 512
+_MAX_SUBSTITUTES = 512
 
 Key = tuple[torch.device, Signature]
 _settled: dict[Key, Way] = {}
@@ -45,7 +42,7 @@ _spent = 0.0
 
 def install() -> None:
     """Watch the products, and whatever else an adapter is known to get wrong."""
-    watched = set(_PRODUCTS)
+    watched = set(PRODUCTS)
     for device in (torch.device(adapters.DEVICE_TYPE, index) for index in range(adapters.device_count())):
         watched.update(op for op in TRANSLATIONS if op.name() in verdicts.wrong_kernels(device))
         watched.update(() if meta_commands.are_allowed(device) else meta_commands.PRIMITIVES)
@@ -78,7 +75,7 @@ def _run(op: OpOverload, args: tuple, kwargs: dict) -> Any:
             _settled[key] = way
         elif not instruments.skips_kernels():
             start = time.monotonic()
-            result = _audit(key, args, kwargs, was_used=op not in _PRODUCTS)
+            result = _audit(key, args, kwargs, was_used=op not in PRODUCTS)
             _tries[key], _spent = _tries[key] + 1, _spent + (seconds := time.monotonic() - start)
             if key in _settled and seconds > _WORTH_A_FILE:
                 caches.write(_KIND, _name(key), b"")
@@ -108,7 +105,7 @@ def _aside() -> contextlib.ExitStack:
 
 def _ways(op: OpOverload, start: Way) -> list[Way]:
     """Only a product means the same on the CPU for every argument. So another kernel is wrong by two votes to one."""
-    return [way for way in [*Way][[*Way].index(start) :] if way is not Way.CPU or op in _PRODUCTS]
+    return [way for way in [*Way][[*Way].index(start) :] if way is not Way.CPU or op in PRODUCTS]
 
 
 def _kernel(key: Key, start: Way, args: tuple, kwargs: dict) -> tuple[Way, Kernel]:
@@ -129,16 +126,13 @@ def _audit(key: Key, args: tuple, kwargs: dict, was_used: bool) -> Any:
     device, (op, *_) = key
     with LOCK, _aside():
         first, kernel = _kernel(key, _first_way(key), args, kwargs)
-        if (reference := _Reference.of(op, args, kwargs)) is None:
+        if (reference := Reference.of(op, args, kwargs)) is None:
             return kernel(args, kwargs)
         with contextlib.ExitStack() as stack:
-            if first is Way.DRIVER and op in _PRODUCTS:
+            if first is Way.DRIVER and op in PRODUCTS:
                 stack.enter_context(crashes.attempt(device, meta_commands.SUSPECT, repr(key), op.name()))
             result = kernel(args, kwargs)
-        try:
-            fault = reference.difference(result)
-        except (torch.OutOfMemoryError, MemoryError):
-            return result
+        fault = reference.difference(result)
         if reference.is_telling:
             _settled[key] = first
         if fault is None:
@@ -172,61 +166,3 @@ def _convict(key: Key, way: Way, args: tuple, fault: str, was_used: bool) -> Non
         f"that, now and in later runs. {earlier}. A newer driver may mend it.",
         key=f"wrong {name} {was_used}",
     )
-
-
-class _Reference:
-    """A call's arguments on the host, and the judge of its results."""
-
-    def __init__(self, op: OpOverload, args: tuple, kwargs: dict) -> None:
-        self._op, self._args, self._kwargs = op, fallback.each(substitutes.to_host, args), kwargs
-        self.is_telling = False
-
-    @classmethod
-    def of(cls, op: OpOverload, args: tuple, kwargs: dict) -> "_Reference | None":
-        with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
-            if sum(substitutes.flat(x).nbytes for x in fallback.tensors((args, kwargs))) <= _MAX_BYTES:
-                return cls(op, args, kwargs)
-        return None
-
-    def arguments(self, device: torch.device) -> tuple:
-        return self._each(lambda x: buffers.restride(constants.send(substitutes.flat(x), device), x.shape, x.stride()))
-
-    def _each(self, function: Callable[[Tensor], Tensor]) -> tuple:
-        return fallback.each(lambda x: function(x) if isinstance(x, Tensor) else x, self._args)
-
-    def difference(self, result: Any) -> str | None:
-        """How a call's first result is wrong, if it is. Only the places where the CPU's is in range count."""
-        found = memory.fetch(fallback.tensors(result)[0])
-        if self._op in _PRODUCTS and not all(x.abs().max().item() < 1e18 for x in fallback.tensors(self._args)):
-            return None  # A kernel may spread NaN to its neighbours, and a sum's order decides whether it overflows.
-        try:
-            expected = substitutes.on_host(self._op, self._args, self._kwargs)[0]
-        except RuntimeError:  # The CPU does not take these arguments, or has no room.
-            return None
-        self.is_telling = bool(expected.any())
-        if not found.is_floating_point():
-            fault = agreement.difference(found, expected.to(found.dtype), 0)
-        else:
-            tolerance = _TOLERANCE * (10 if found.dtype is torch.float16 else 1)
-            is_near = (expected - found).abs_().max() <= tolerance * expected.abs().mean() < torch.inf
-            fault = None if is_near else self._exact_difference(found, tolerance)
-        self.is_telling |= fault is not None
-        return fault
-
-    def _exact_difference(self, found: Tensor, tolerance: float) -> str | None:
-        """From float64's result, with the slack that terms which cancel need."""
-
-        def exact(size: float) -> Tensor:
-            def nudged(x: Tensor) -> Tensor:
-                noise = torch.rand(x.shape, generator=generator, dtype=torch.float64, device="cpu")
-                flushed = x.double() * (x.abs() >= torch.finfo(torch.float32).tiny)  # As a GPU does.
-                return flushed * (1 + size * (2 * noise - 1))
-
-            args = self._each(lambda x: nudged(x) if x.is_floating_point() else x)
-            return substitutes.on_host(self._op, args, self._kwargs)[0]
-
-        generator = torch.Generator().manual_seed(0)
-        expected = exact(0)
-        counts = expected.abs() < torch.finfo(found.dtype).max * (1 - tolerance)
-        found, expected, nearby = (x.where(counts, 0) for x in (found, expected.to(found.dtype), exact(tolerance)))
-        return agreement.difference(found, expected, tolerance, [nearby])

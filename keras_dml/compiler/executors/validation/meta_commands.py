@@ -9,7 +9,7 @@ from keras_dml.compiler.executors.validation import crashes
 from keras_dml.runtime import adapters
 from keras_dml.runtime.native import aten
 
-VARIABLE, SUSPECT = "KERAS_DML_META_COMMANDS", "meta-commands"
+VARIABLE, SUSPECT = "KERAS_DML_META_COMMANDS", "meta-command"
 # The primitives for which a driver may have one.
 PRIMITIVES = (
     *(aten.mm.out, aten.convolution_overrideable.default, aten.native_batch_norm.default),
@@ -24,7 +24,7 @@ def are_allowed(device: torch.device) -> bool:
     if device not in _allowed:
         text = adapters.unquote(os.environ.get(VARIABLE, ""))
         if text.lower() not in ("", "0", "false", "off", "1", "true", "on"):
-            raise ValueError(f"{VARIABLE} must be 0 or 1, not {text!r}.")
+            raise ValueError(f"{VARIABLE} must be 1 or 0, not {text!r}.")
         reason = None if text else crashes.reason_to_avoid(device, SUSPECT)
         _allowed[device] = text.lower() in ("", "1", "true", "on") and not reason
         if reason:

@@ -10,13 +10,14 @@ from torch._ops import OpOverload
 
 from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
 from keras_dml.compiler.executors.validation import crashes
+from keras_dml.compiler.executors.validation.reference import on_host, to_host
 from keras_dml.compiler.executors.validation.verdicts import Way
 from keras_dml.compiler.graph import Buffer, Graph, Instruction, Operand, Role, operands
 from keras_dml.dispatch import fallback
 from keras_dml.runtime import native
 from keras_dml.runtime.direct3d.private_layout import Refused
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, constants, layout, memory
+from keras_dml.tensors import constants, layout, memory
 
 Kernel = Callable[[tuple, dict], Any]  # It takes a primitive's arguments, and gives what that returns.
 
@@ -36,32 +37,6 @@ def make(way: Way, op: OpOverload, args: tuple, kwargs: dict) -> Kernel:
         return results[0] if len(results) == 1 else tuple(results)
 
     return kernel
-
-
-def to_host(x: Any) -> Any:
-    """With the same strides, so that a broadcast takes no more than its own elements."""
-    if not isinstance(x, Tensor):
-        return x
-    return memory.fetch(flat(x)).as_strided(x.shape, x.stride())
-
-
-def flat(x: Tensor) -> Tensor:
-    size = layout.span(x.shape, x.stride())
-    return buffers.restride(x, (size,), (1,)) if native.is_dml(x) else x.as_strided((size,), (1,))
-
-
-def on_host(op: OpOverload, args: tuple, kwargs: dict) -> list[Tensor]:
-    """The CPU's results for arguments on the CPU, or on the meta device. Of `kwargs` only the layouts count.
-
-    float16 is computed in float32, and a float result keeps the precision of the arguments.
-    """
-    args = fallback.each(lambda x: x.float() if isinstance(x, Tensor) and x.dtype is torch.float16 else x, args)
-    first = fallback.tensors(args)[0]
-    dtypes = {name: first.dtype if x.is_floating_point() else x.dtype for name, x in kwargs.items()}
-    outs = {name: torch.empty(0, dtype=dtype, device=first.device) for name, dtype in dtypes.items()}
-    twin = aten.convolution.default if op is aten.convolution_overrideable.default else op
-    results = fallback.tensors(twin(*args, **outs))
-    return [x.reshape(out.shape) for x, out in zip(results, kwargs.values(), strict=True)] if kwargs else results[:1]
 
 
 def _by_cpu(op: OpOverload, args: tuple, kwargs: dict) -> list[Tensor]:
