@@ -47,8 +47,16 @@ def _within_a_turn(function: Unary) -> Unary:
     return lambda x: function(follow(idioms.ANGLE, x))
 
 
-for _name in ("sin", "cos", "tan"):
-    _floating(_name, _within_a_turn(_native(_name)), "Whole turns are taken off first: Direct3D promises only 50.")
+def _tan(x: Tensor) -> Tensor:
+    """Near a pole, the rounding of a reduced angle would show. So one that Direct3D answers for is left as it is."""
+    return _native_tan(select(x.abs() < 100 * math.pi, x, follow(idioms.ANGLE, x)))
+
+
+_native_tan = _native("tan")
+_TURNS = "Whole turns are taken off a large angle: Direct3D promises nothing past 100 pi."
+for _name in ("sin", "cos"):
+    _floating(_name, _within_a_turn(_native(_name)), _TURNS)
+_floating("tan", _tan, _TURNS)
 
 
 def _keeping_zeros(function: Unary) -> Unary:

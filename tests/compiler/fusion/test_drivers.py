@@ -168,6 +168,7 @@ def test_sines_of_large_angles(device):
     """Direct3D allows an error of 0.0008 even in a small angle's."""
     x = torch.cat([torch.arange(0.0, 8193), torch.linspace(-3e6, 3e6, 9001), torch.tensor([-0.0, INF, NAN])])
     assert_as_on_cpu(lambda x: [x.sin(), x.cos()], device, x, atol=2e-6 if software.counters() else 8e-4)
+    assert_as_on_cpu(lambda x: [x.tan()], device, torch.tensor([0.5, 400, -8192]), atol=0.02)
     assert steps(check(lambda x: [x.sin(), x.cos()], x.to(device), tolerance=1e-5)) == ["angle", "cos", "sin"]
 
 
