@@ -18,7 +18,8 @@ from keras_dml.runtime.native import aten, primitive
 divide, _remainder = primitive(aten.div.out), primitive(aten.remainder.Tensor_out)
 # Less than 1 by more than float32's errors, so that an estimated quotient never overshoots.
 _SHORT = 1 - 2**-20
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 class _Thread(threading.local):

@@ -56,11 +56,11 @@ def _as_extreme(instruction: str, definitions: dict[str, str]) -> tuple[str, str
 def _without_round_trip(instruction: str, definitions: dict[str, str]) -> tuple[str, str] | None:
     """A conversion to float16 and back is dropped, unless one of the two is marked precise."""
     for trip in _ROUND_TRIPS:
-        step = instruction
+        step, source = instruction, ""
         for pattern in trip:
             if "!dx.precise" in step or not (match := pattern.match(step)):
                 break
-            step = definitions.get(match[1], "")
+            step = definitions.get(source := match[1], "")
         else:
-            return "float", f"bitcast float {match[1]} to float"
+            return "float", f"bitcast float {source} to float"
     return None
