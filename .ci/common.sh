@@ -50,7 +50,7 @@ debian_mirror() { apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | 
 # apt-get on Debian unstable, with a state of its own in which nothing is installed. Packages go to $scratch/archives.
 unstable_apt() (
   mkdir -p "$scratch"/{lists,archives}/partial
-  cd "$scratch/archives"
+  cd "$scratch/archives" || exit
   local apt=(apt-get -qq -o "APT::Sandbox::User=$(id -un)" -o "Dir::Cache=$scratch"
     -o "Dir::State::lists=$scratch/lists" -o "Dir::State::status=$scratch/status"
     -o "Dir::Etc::sourcelist=$scratch/sources.list" -o Dir::Etc::sourceparts=-)
