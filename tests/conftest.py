@@ -59,6 +59,9 @@ def pytest_report_header(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    from tests.vkd3d import differences
+
+    differences.mark(items)
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]

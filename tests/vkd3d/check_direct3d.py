@@ -9,8 +9,6 @@ import pytest
 from keras_dml import software
 from keras_dml.compiler.executors.command_list import timing
 from tests.software.direct3d import Device, Queue
-from tests.vkd3d import check_operators, check_training
-from tests.vkd3d.differences import KNOWN
 
 
 def test_this_is_not_the_software_adapter():
@@ -27,8 +25,3 @@ def test_timestamps():
     queue, start = Queue(Device()), time.perf_counter()
     seconds = queue.time_copies([1 << 24, 1 << 24])
     assert min(seconds) > 0 and sum(seconds) < time.perf_counter() - start
-
-
-def test_each_known_difference_names_a_check():
-    names = {*check_operators.SMOOTH, *check_operators.EXACT, *check_training.MODELS, "loss scaling"}
-    assert {name for listed in KNOWN.values() for name in listed} <= names

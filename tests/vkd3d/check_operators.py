@@ -5,7 +5,6 @@ import torch
 from torch.nn import functional as F
 
 import keras_dml
-from tests.vkd3d.differences import cases
 
 generator = torch.Generator().manual_seed(0)
 INF, NAN = float("inf"), float("nan")
@@ -103,13 +102,13 @@ def compare(device, run, inputs, **tolerances):
     torch.testing.assert_close([x.cpu() for x in results], list(run(inputs)), equal_nan=True, **tolerances)
 
 
-@pytest.mark.parametrize("name", cases(SMOOTH))
+@pytest.mark.parametrize("name", SMOOTH)
 def test_values_and_gradients(device, name):
     function, *inputs = SMOOTH[name]
     compare(device, lambda inputs: with_gradients(function, inputs), inputs, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", cases(EXACT))
+@pytest.mark.parametrize("name", EXACT)
 def test_values(device, name):
     function, *inputs = EXACT[name]
     exactly = {} if function(*inputs).dtype == torch.float32 else {"rtol": 0, "atol": 0}

@@ -6,7 +6,6 @@ import pytest
 from keras import layers
 
 import keras_dml
-from tests.vkd3d.differences import cases
 
 random = np.random.default_rng(0)
 IMAGES, TOKENS, LABELS = random.normal(size=(32, 8, 8, 2)), random.integers(0, 20, (32, 6)), random.integers(0, 3, 32)
@@ -46,7 +45,7 @@ def on_both(device):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.parametrize("name", cases(MODELS))
+@pytest.mark.parametrize("name", MODELS)
 def test_training(on_both, name, jit_compile):
     body, x = MODELS[name]
     start, recording = [], iter([jit_compile, False])
@@ -71,8 +70,7 @@ def test_random_numbers():
     assert abs(first.mean()) < 0.04 and abs(first.std() - 1) < 0.04 and abs(np.corrcoef(first, second)[0, 1]) < 0.04
 
 
-@pytest.mark.parametrize("name", cases(["loss scaling"]))
-def test_a_loss_scale_that_overflows_is_lowered(on_both, name):
+def test_a_loss_scale_that_overflows_is_lowered(on_both):
     x = IMAGES[:, 0, :4, 0]
 
     def train():

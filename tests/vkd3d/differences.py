@@ -1,22 +1,32 @@
-"""The checks whose results on vkd3d are not the CPU's, by cause. One that starts to pass must leave the list."""
+"""The tests that fail on vkd3d, by cause and by driver. One that starts to pass must leave the list."""
 
 import os
 
 import pytest
 
 ON_EVERY_DRIVER = {
-    "Direct3D converts to float16 toward zero": ["float32 to float16"],
     "vkd3d converts a float32 of 2^31 or more to the largest int64": [
-        "float32 to int64",
-        "large int64 quotient",
+        "tests/vkd3d/check_operators.py::test_values[float32 to int64]",
+        "tests/vkd3d/check_operators.py::test_values[large int64 quotient]",
+        "tests/ops/test_elementwise.py::test_integer_division_is_exact[torch.int64]",
     ],
 }
-ON_LAVAPIPE = {"lavapipe gives 0 for every power of zero": ["power of special values"]}
-KNOWN = ON_EVERY_DRIVER | (ON_LAVAPIPE if "lvp_icd" in os.environ.get("VK_DRIVER_FILES", "") else {})
+ON_LAVAPIPE = {
+    "lavapipe gives 0 for every power of zero": [
+        "tests/vkd3d/check_operators.py::test_values[power of special values]",
+        "tests/ops/test_elementwise.py::test_power_at_special_values",
+    ],
+    "lavapipe's tanh of a tiny number is 3e-8": ["tests/compiler/fusion/test_operators.py::test_special_values[dtype0]"],
+    "lavapipe makes 0 of x + -x, even for NaN": ["tests/compiler/fusion/test_operators.py::test_softmax[1]"],
+}
 
 
-def cases(names):
-    """Parameters for a test, of which the listed ones must fail an assertion."""
-    causes = {name: cause for cause, listed in KNOWN.items() for name in listed}
-    expected = {name: pytest.mark.xfail(reason=causes[name], raises=AssertionError, strict=True) for name in causes}
-    return [pytest.param(name, marks=expected.get(name, ())) for name in names]
+def mark(items):
+    """The listed tests must fail an assertion. Both scripts that run on vkd3d set the variable."""
+    if not os.environ.get("ON_VKD3D"):
+        return
+    known = ON_EVERY_DRIVER | (ON_LAVAPIPE if "lvp_icd" in os.environ.get("VK_DRIVER_FILES", "") else {})
+    causes = {test: cause for cause, listed in known.items() for test in listed}
+    for item in items:
+        if cause := causes.get(item.nodeid):
+            item.add_marker(pytest.mark.xfail(reason=cause, raises=AssertionError, strict=True))
