@@ -8,6 +8,7 @@ import pytest
 
 from keras_dml import software
 from keras_dml.compiler.executors.command_list import timing
+from keras_dml.runtime import adapters, dxcore
 from tests.software.direct3d import Device, Queue
 
 
@@ -17,8 +18,9 @@ def test_this_is_not_the_software_adapter():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="under Wine, the list of adapters is the software adapter's")
 def test_cached_verdicts_hold_for_one_driver_and_one_vkd3d(device):
-    name, (hardware_id, driver), *_ = timing.circumstances(device)
-    assert re.search(r"vkd3d \d+\.\d+ on Vulkan driver \w", name) and hardware_id and driver
+    name = adapters.names()[device.index]
+    assert re.search(r"vkd3d \d+\.\d+ on Vulkan driver \w", name)
+    assert all(each in str(timing.circumstances(device)) for each in (name, dxcore.facts(name).driver))
 
 
 def test_timestamps():
