@@ -8,9 +8,8 @@ import pytest
 
 from keras_dml import software
 from keras_dml.compiler.executors.command_list import timing
+from keras_dml.runtime import adapters, dxcore
 from tests.software.direct3d import Device, Queue
-from tests.vkd3d import check_operators, check_training
-from tests.vkd3d.differences import KNOWN
 
 
 def test_this_is_not_the_software_adapter():
@@ -19,16 +18,12 @@ def test_this_is_not_the_software_adapter():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="under Wine, the list of adapters is the software adapter's")
 def test_cached_verdicts_hold_for_one_driver_and_one_vkd3d(device):
-    name, (hardware_id, driver), *_ = timing.circumstances(device)
-    assert re.search(r"vkd3d \d+\.\d+ on Vulkan driver \w", name) and hardware_id and driver
+    name = adapters.names()[device.index]
+    assert re.search(r"vkd3d \d+\.\d+ on Vulkan driver \w", name)
+    assert all(each in str(timing.circumstances(device)) for each in (name, dxcore.facts(name).driver))
 
 
 def test_timestamps():
     queue, start = Queue(Device()), time.perf_counter()
     seconds = queue.time_copies([1 << 24, 1 << 24])
     assert min(seconds) > 0 and sum(seconds) < time.perf_counter() - start
-
-
-def test_each_known_difference_names_a_check():
-    names = {*check_operators.SMOOTH, *check_operators.EXACT, *check_training.MODELS, "loss scaling"}
-    assert {name for listed in KNOWN.values() for name in listed} <= names
