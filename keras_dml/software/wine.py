@@ -6,6 +6,7 @@ FOLDER holds python.exe, with llvmlite installed. The libraries go beside it, wh
 variables that they need are printed as `NAME=value`, one a line.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -45,7 +46,8 @@ def install(python_folder: Path) -> dict[str, str]:
         shutil.copy(built / name, python_folder)
     python, here, parent = map(_windows_path, (python_folder / "python.exe", build.HERE, packages))
     command = subprocess.list2cmdline(build.compiler_command(python, here, parent, engine))
-    return {"SOFTDML_SHADER_FOLDER": _windows_path(shaders), "SOFTDML_SHADER_COMMAND": command}
+    tiled = os.environ.get("SOFTDML_TILED", "").strip() or "0"  # Mapping tiles can lose a race: see windows.c.
+    return {"SOFTDML_SHADER_FOLDER": _windows_path(shaders), "SOFTDML_SHADER_COMMAND": command, "SOFTDML_TILED": tiled}
 
 
 def _windows_path(path: Path) -> str:

@@ -63,6 +63,12 @@ static size_t read_property(struct adapter *self, UINT property, uint64_t value[
     }
 }
 
+static bool has_attribute(struct adapter *self, const uint32_t *attribute)
+{
+    const uint32_t core_compute = 0x248e2800; /* how its GUID starts */
+    return *attribute == core_compute || self->luid > setting("SOFTDML_COMPUTE_ONLY", 0);
+}
+
 static bool has_property(struct adapter *self, UINT property)
 {
     return read_property(self, property, (uint64_t[MAX_PROPERTY_WORDS]){0});
@@ -85,6 +91,7 @@ static HRESULT get_property(struct adapter *self, UINT property, size_t capacity
 
 static HRESULT query_state(struct adapter *self, UINT state, size_t in_size, const void *in, size_t size, void *out)
 {
+    if (self->luid <= setting("SOFTDML_BROKEN_ADAPTERS", 0)) return E_INVALIDARG; /* so it cannot be opened */
     memset(out, 0, size);
     if (state == MEMORY_BUDGET) *(uint64_t *)out = softdml_budget ? softdml_budget : device_memory();
     return S_OK;
@@ -93,7 +100,7 @@ static HRESULT query_state(struct adapter *self, UINT state, size_t in_size, con
 static const void *adapter_vtable[] = {
     IUNKNOWN,
     yes,           /* IsValid */
-    yes,           /* IsAttributeSupported */
+    has_attribute, /* IsAttributeSupported */
     has_property,  /* IsPropertySupported */
     get_property,  /* GetProperty */
     property_size, /* GetPropertySize */

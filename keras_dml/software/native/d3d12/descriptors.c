@@ -60,6 +60,18 @@ static void check_view(const struct resource *resource, const D3D12_UNORDERED_AC
         invalid("a view was made of a buffer that lacks ALLOW_UNORDERED_ACCESS");
 }
 
+/* The bytes that a view reaches. A driver may hold typed and structured ones to a number of elements. */
+static uint64_t reach(const D3D12_UNORDERED_ACCESS_VIEW_DESC *desc, uint64_t element_size)
+{
+    enum { CLAMPED, EMPTY, REMOVES_DEVICE };
+    uint64_t count = desc->Buffer.NumElements;
+    if (count <= 1u << D3D12_REQ_BUFFER_RESOURCE_TEXEL_COUNT_2_TO_EXP) return count * element_size;
+    uint64_t limit = 1ull << setting("SOFTDML_VIEW_BITS", 32), fault = setting("SOFTDML_LONG_VIEWS", CLAMPED);
+    if (count <= limit || desc->Buffer.Flags & D3D12_BUFFER_UAV_FLAG_RAW) return count * element_size;
+    if (fault == REMOVES_DEVICE) softdml_device_removed = 1;
+    return fault == CLAMPED ? limit * element_size : 0;
+}
+
 static void write_descriptor(struct descriptor *self, struct view view, struct resource *resource)
 {
     if (self->users) invalid("a descriptor was overwritten while submitted work uses it");
@@ -82,7 +94,7 @@ void create_view(void *device, struct resource *resource, void *counter, const D
     if (resource) {
         check_view(resource, desc, offset);
         view.data = resource->data + offset;
-        view.size = size;
+        view.size = reach(desc, view.element_size);
     }
     write_descriptor(to, view, resource);
 }

@@ -138,7 +138,7 @@ HRESULT create_committed(void *device, const D3D12_HEAP_PROPERTIES *properties, 
 HRESULT create_reserved(void *device, const D3D12_RESOURCE_DESC *desc, UINT state, const void *clear, const GUID *iid,
                         void **out)
 {
-    uint8_t *data = engine_allocate(whole_tiles(desc->Width), false);
+    uint8_t *data = setting("SOFTDML_BROKEN_TILES", 0) ? NULL : engine_allocate(whole_tiles(desc->Width), false);
     if (!data) return E_OUTOFMEMORY;
     struct resource *self = *out = create_resource(device, desc, &no_heap, data);
     self->tiles = for_each_tile(desc->Width, sizeof *self->tiles);

@@ -28,11 +28,7 @@ void set_event(void *event);
 void *allocate_pages(size_t size, bool aliasable);
 void free_pages(void *data, size_t size);
 /* Shows the pages at `from` at `to` as well. */
-#ifdef _WIN32
-#define alias_pages NULL
-#else
 void alias_pages(void *to, void *from, size_t size);
-#endif
 
 /* ---- compiled shaders ---- */
 

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <windows.h>
 #include "engine.h"
+#include "settings.h"
 
 #define MAX_TEXT 4096
 #define WIDE(text) widen(text, (wchar_t[MAX_TEXT]){0})
@@ -28,12 +29,87 @@ void set_event(void *event)
     if (!SetEvent(event)) report("cannot set an event: error %lu", GetLastError());
 }
 
-void *allocate_pages(size_t size, bool aliasable)
+/* ---- memory: only a section can be shown at a second address ---- */
+
+static struct section { char *data; HANDLE handle; struct section *next; } *sections;
+static SRWLOCK memory_lock = SRWLOCK_INIT;
+
+static void *private_pages(void *at, size_t size)
 {
-    return VirtualAlloc(NULL, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+    return VirtualAlloc(at, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
 }
 
-void free_pages(void *data, size_t size) { VirtualFree(data, 0, MEM_RELEASE); }
+static void *section_pages(size_t size)
+{
+    HANDLE handle = CreateFileMappingW(INVALID_HANDLE_VALUE, NULL, PAGE_READWRITE, size >> 32, size, NULL);
+    char *data = handle ? MapViewOfFile(handle, FILE_MAP_WRITE, 0, 0, size) : NULL;
+    struct section *made = data ? malloc(sizeof *made) : NULL;
+    if (made) *made = (struct section){data, handle, sections}, sections = made;
+    else if (handle) CloseHandle(handle);
+    return made ? data : NULL;
+}
+
+/* The link that leads to the section which starts at `data`, or else to NULL. */
+static struct section **section_at(void *data)
+{
+    struct section **link = &sections;
+    while (*link && (*link)->data != data) link = &(*link)->next;
+    return link;
+}
+
+static MEMORY_BASIC_INFORMATION region_at(void *address)
+{
+    MEMORY_BASIC_INFORMATION region;
+    VirtualQuery(address, &region, sizeof region);
+    return region;
+}
+
+/* Frees the whole allocation that holds an address, and gives its end. */
+static char *free_around(void *address)
+{
+    char *start = region_at(address).AllocationBase, *end = start;
+    while (region_at(end).AllocationBase == start) end += region_at(end).RegionSize;
+    if (region_at(start).Type == MEM_MAPPED) UnmapViewOfFile(start);
+    else VirtualFree(start, 0, MEM_RELEASE);
+    return end;
+}
+
+void *allocate_pages(size_t size, bool aliasable)
+{
+    AcquireSRWLockExclusive(&memory_lock);
+    void *data = aliasable && setting("SOFTDML_TILED", 1) ? section_pages(size) : private_pages(NULL, size);
+    ReleaseSRWLockExclusive(&memory_lock);
+    return data;
+}
+
+void free_pages(void *data, size_t size)
+{
+    AcquireSRWLockExclusive(&memory_lock);
+    struct section **link = section_at(data), *section = *link;
+    for (char *at = data; at < (char *)data + size;) at = free_around(at);
+    if (section) {
+        *link = section->next;
+        CloseHandle(section->handle);
+        free(section);
+    }
+    ReleaseSRWLockExclusive(&memory_lock);
+}
+
+/* Wine 8 has no placeholders, so the addresses are free for a moment. If another thread takes them, this fails. */
+void alias_pages(void *to, void *from, size_t size)
+{
+    AcquireSRWLockExclusive(&memory_lock);
+    struct section *section = *section_at(region_at(from).AllocationBase);
+    char *start = region_at(to).AllocationBase, *after = (char *)to + size;
+    bool was_mapped = region_at(to).Type == MEM_MAPPED;
+    size_t offset = (char *)from - section->data, before = (char *)to - start;
+    char *end = free_around(to);
+    if (end < after || (was_mapped && (before || end > after))) fail("only whole mappings of tiles can be replaced");
+    if (!MapViewOfFileEx(section->handle, FILE_MAP_WRITE, offset >> 32, offset, size, to)
+        || (before && !private_pages(start, before)) || (end > after && !private_pages(after, end - after)))
+        fail("cannot map %zu bytes of tiles; try SOFTDML_TILED=0", size);
+    ReleaseSRWLockExclusive(&memory_lock);
+}
 
 /* ---- compiled shaders: no linker is at hand, so they are COFF objects, linked here ---- */
 
