@@ -1,7 +1,6 @@
 """New buffers, and views from the start of one. A new buffer holds whatever its memory held before."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -15,9 +14,8 @@ from keras_dml.tensors import dtypes, layout
 _empty_strided = primitive(aten.empty_strided.default)
 restride = primitive(aten._reshape_alias.default)  # Given a tensor, a shape and strides.
 copy_from = primitive(aten._copy_from.default)
-_not = primitive(aten.logical_not.out)
-# Direct3D promises no more elements to a typed view. DirectML makes longer ones, and for some kernels of bytes.
-_TYPED_VIEW = 1 << 27
+_LONGEST_PROMISED = 1 << 27  # Direct3D promises a view no more elements. DirectML makes longer ones.
+_longest_view: dict[torch.device, int] = {}  # That each adapter has been seen to allow.
 
 
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -25,28 +23,45 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
     if dtype not in dtypes.HELD:  # torch-directml would abort.
         raise errors.Unsupported(f"DirectML has no {str(dtype).removeprefix('torch.')}")
     if len(shape) <= layout.MAX_RANK and 0 not in shape and layout.is_dense(tuple(shape), tuple(strides)):
-        if (size := math.prod(shape) * dtype.itemsize) > errors.MAX_BYTES:
-            raise errors.too_large(size)
+        if (size := math.prod(shape) * dtype.itemsize) > _LONGEST_PROMISED:
+            require_fit(shape, dtype, device)
         if pool.thread.lean and not recovery.lost:
             pool.count(size, device)
-        result = _empty_strided(shape, strides, dtype=dtype, device=device)
-        if size > _TYPED_VIEW and not _has_long_views(device):
-            raise torch.OutOfMemoryError(
-                f"DirectML out of memory. A tensor needs {usage.in_units(size)}, and this adapter's driver cannot be "
-                "trusted with more than 128 MiB in one. Use a smaller batch or input. This process can go on."
-            )
-        return result
+        return _empty_strided(shape, strides, dtype=dtype, device=device)
     return restride(allocate((max(layout.span(shape, strides), 1),), (1,), dtype, device), shape, strides)
 
 
-@functools.cache
-def _has_long_views(device: torch.device) -> bool:
-    """Whether a kernel does to the end of a view that is over the limit what it does to the start."""
-    flags = torch.zeros(_TYPED_VIEW + 1024, dtype=torch.bool, device="cpu")
+def require_fit(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    """Raise if torch-directml or the driver could not address all of such a tensor."""
+    if (size := math.prod(shape) * dtype.itemsize) > errors.MAX_BYTES:
+        raise errors.too_large(size)
+    count = size // 4 if dtype.itemsize == 4 else size  # Some of DirectML's kernels view the other dtypes as bytes.
+    if count <= _longest_view.get(device, _LONGEST_PROMISED):
+        return
+    recovery.refuse_if_lost([device], aten.empty_strided.default)
+    try:
+        reaches = _reaches(count, size, device)
+    except errors.DeviceRemovedError as error:
+        raise errors.removed(f"{error.cause}, when its driver was tried with a view of {count:,} elements") from None
+    if not reaches:
+        raise torch.OutOfMemoryError(
+            f"DirectML out of memory. A tensor of {usage.in_units(size)} needs a view of {count:,} elements, and this "
+            "adapter's driver cannot address so many. Every driver allows 512 MiB of float32 or int32, and 128 MiB of "
+            "other dtypes. Use a smaller batch or input. This process can go on."
+        )
+    _longest_view[device] = count
+
+
+def _reaches(count: int, size: int, device: torch.device) -> bool:
+    """Whether two numbers come back from the ends of a view. The tensor then reuses the buffer, which has its size."""
+    sent = torch.tensor([1, 2], dtype=torch.uint8, device="cpu")
     with native.aside(), recovery.reading():
-        buffer = copy_from(flags, _empty_strided(flags.shape, (1,), dtype=torch.bool, device=device))
-        flags = copy_from(_not(buffer, out=buffer), flags)
-    return bool(flags[0] == flags[-1])
+        source, target, whole = (_empty_strided((n,), (1,), dtype=sent.dtype, device=device) for n in (2, 2, size))
+        ends = restride(whole, (2,), (count - 1,))
+        copy_from(sent, source)
+        copy_from(source, ends)
+        copy_from(ends, target)
+        return torch.equal(sent, copy_from(target, torch.zeros_like(sent)))
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
