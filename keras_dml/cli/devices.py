@@ -22,11 +22,14 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps([dataclasses.asdict(adapter) for adapter in found], indent=2))
     adapters.require()
     if not options.json:
-        best, width = adapters.best(), max(len(name) for name in ["name", *adapters.names()])
+        best = adapters.best() if adapters.gpus() else None
+        width = max(len(name) for name in ["name", *adapters.names()])
         rows = [f"index  {'name':{width}}  float64"]
         for adapter in found:
             row = f"{adapter.index:<5}  {adapter.name:{width}}  {'yes' if adapter.float64 else 'no':7}"
             rows.append(f"{row}  (auto)" if adapter.index == best else row.rstrip())
         rows += [f"Adapter {x.index} is {adapters.BASIC_RENDER}." for x in found if x.basic_render]
+        rows += [f"Adapter {x.index} is {adapters.COMPUTE_ONLY}." for x in found if x.compute_only]
+        rows += [x.fault for x in found if x.fault]
         print("\n".join(rows) + "\n", end="")
     return 0

@@ -14,18 +14,21 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from keras_dml import software
-from keras_dml.runtime import dxcore
+from keras_dml.runtime import dxcore, hresults
 
 if TYPE_CHECKING:
     import torch
 
 DEVICE_TYPE = "privateuseone"
-VARIABLE = "KERAS_DML_DEVICE"
+VARIABLE, TILED = "KERAS_DML_DEVICE", "KERAS_DML_TILED"
 # Every call into torch-directml holds it: a cached DirectML operator holds its bindings, so two must not run at once.
 LOCK = threading.RLock()
 WINDOWS_BUILD = 19041  # The first with DXCore, through which torch-directml finds adapters.
 WINDOWS = f"Windows 10 version 2004 (build {WINDOWS_BUILD}) or later"
 BASIC_RENDER = "Windows's Basic Render Driver, which is no GPU: it computes on the processor, slowly"
+COMPUTE_ONLY = "a compute-only device, such as an NPU"
+_UNOPENED = "(cannot be opened)"
+_faults: dict[int, str] = {}
 #: The system's memory budget for each adapter when it was opened, from which its pool has its limit.
 first_budgets: list[int | None] = []
 
@@ -35,7 +38,7 @@ class DeviceError(RuntimeError, ValueError):
 
 
 class NoAdapterError(DeviceError):
-    """This machine offers no adapter at all."""
+    """This machine offers no adapter at all, or the one asked for cannot be opened."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,22 @@ class Adapter:
     float64: bool
     software: bool
     basic_render: bool = False
+    compute_only: bool = False
+    fault: str | None = None  # Why it cannot be opened.
 
 
 def list_devices() -> list[Adapter]:
     """The adapters, in order of index. Empty where there is none."""
     return [
-        Adapter(index, name, has_float64(index), software.is_loaded(), is_basic_render(index))
+        Adapter(
+            index,
+            name,
+            float64=not fault(index) and has_float64(index),
+            software=software.is_loaded(),
+            basic_render=is_basic_render(index),
+            compute_only=is_compute_only(index),
+            fault=fault(index),
+        )
         for index, name in enumerate(names())
     ]
 
@@ -88,16 +101,36 @@ def require() -> tuple[str, ...]:
 
 @functools.cache
 def _names() -> tuple[str, ...]:
+    """An adapter that cannot be opened keeps its index. If none can, the next call tries again."""
     directml = native()
-    try:  # Asking for an adapter's name opens it.
-        found = tuple(directml.device_name(index).split("\0")[0].strip() for index in range(directml.device_count()))
-    except MemoryError as error:
-        raise DeviceError(
-            "An adapter has too little free memory to be opened: torch-directml needs more than 225 MiB. Close other "
-            "programs that use the GPU, or hide that adapter with DML_VISIBLE_DEVICES."
-        ) from error
+    found, faults = [], {}
+    for index in range(directml.device_count()):
+        try:  # Asking for an adapter's name opens it, and makes its first tensors.
+            found.append(directml.device_name(index).split("\0")[0].strip())
+        except (MemoryError, RuntimeError, UnicodeDecodeError) as error:
+            found.append(_UNOPENED)
+            faults[index] = f"Adapter {index} cannot be opened{_cause_and_remedy(error)}"
+    if faults and len(faults) == len(found):
+        raise NoAdapterError(" ".join(faults.values()))
+    _faults.update(faults)
     first_budgets[:] = [dxcore.facts(name).budget for name in found]
-    return found
+    return tuple(found)
+
+
+def _cause_and_remedy(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return (
+            ", as it has too little free memory: torch-directml needs more than 225 MiB. Close other programs that use "
+            "the GPU, and start again."
+        )
+    untiled = f", or set {TILED}=0, since some drivers fail with tiled resources" if allows_tiled_resources() else ""
+    return f" ({hresults.read(error)[1]}). Update its driver{untiled}. `python -m keras_dml doctor` examines it."
+
+
+def fault(index: int) -> str | None:
+    """Why an adapter cannot be opened, and the remedy. None if it can."""
+    require()
+    return _faults.get(index)
 
 
 def describe(names: Sequence[str]) -> str:
@@ -109,6 +142,8 @@ def device(index: int) -> torch.device:
     """The torch device of an adapter. torch-directml segfaults on an index that does not exist."""
     if not 0 <= index < len(require()):
         raise DeviceError(f"There is no adapter {index}. {describe(names())}")
+    if index in _faults:
+        raise NoAdapterError(_faults[index])
     return native().device(index)
 
 
@@ -124,16 +159,24 @@ def is_basic_render(index: int) -> bool:
     return dxcore.facts(names()[index]).hardware_id == "1414:008C"
 
 
+def is_compute_only(index: int) -> bool:
+    """Whether it has no graphics, like an NPU, which DirectML lists but which runs few of its operators."""
+    return bool(dxcore.facts(names()[index]).compute_only)
+
+
 def best() -> int:
-    """The index of the fastest adapter, or for one of torchrun's workers the next fastest in turn."""
-    found = gpus()
+    """The index of the fastest GPU, or for one of torchrun's workers the next fastest in turn."""
+    if not (found := gpus()):
+        remedy = "Install the GPU maker's current driver, or choose 'cpu', or try that device by its index."
+        words = [*_faults.values(), f"There is no GPU to choose, only {COMPUTE_ONLY}.", remedy, describe(names())]
+        raise DeviceError(" ".join(words))
     return found[int(rank) % len(found) if (rank := unquote(os.environ.get("LOCAL_RANK", ""))).isdecimal() else 0]
 
 
 def gpus() -> list[int]:
     """The indices of the adapters that are worth using. torch-directml has the system sort them by performance."""
-    indices = range(len(require()))
-    return [index for index in indices if not is_basic_render(index)] or [indices[0]]
+    indices = [index for index in range(len(require())) if not (fault(index) or is_compute_only(index))]
+    return [index for index in indices if not is_basic_render(index)] or indices[:1]
 
 
 def load_software() -> None:
@@ -147,6 +190,14 @@ def load_software() -> None:
 def variable() -> str:
     """The value of KERAS_DML_DEVICE, or "" if it is unset."""
     return unquote(os.environ.get(VARIABLE, ""))
+
+
+def allows_tiled_resources() -> bool:
+    """What KERAS_DML_TILED says. Without them, torch-directml uses its other allocator."""
+    text = unquote(os.environ.get(TILED, ""))
+    if text.lower() not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
+        raise DeviceError(f"{TILED} is {text!r}. Set it to 0 to do without tiled resources, or to 1, or unset it.")
+    return text.lower() not in ("0", "off", "false", "no")
 
 
 def unquote(text: str) -> str:
@@ -171,6 +222,8 @@ def native() -> ModuleType:
             f"torch-directml cannot be loaded: {error}. It needs {WINDOWS}, or WSL 2, and torch 2.4.1. "
             "Reinstall both with `pip install --force-reinstall torch-directml==0.2.5.dev240914`."
         ) from error
+    if not allows_tiled_resources():
+        torch_directml.disable_tiled_resources(True)
     return torch_directml
 
 

@@ -69,9 +69,11 @@ def resolve(text: str, current: int | None) -> int | None:
 
 def _automatic() -> int:
     index = adapters.best()
+    for fault in filter(None, map(adapters.fault, range(index))):
+        reporting.warn_once(f"{fault} Adapter {index} is used instead. To use it without this warning, choose {index}.")
     if adapters.is_basic_render(index):
         reporting.warn_once(
-            f"The only adapter is {adapters.BASIC_RENDER}. Install the GPU maker's current driver, or choose 'cpu', "
+            f"The only choice is {adapters.BASIC_RENDER}. Install the GPU maker's current driver, or choose 'cpu', "
             f"which is faster. To use it without this warning, choose it by its index, {index}."
         )
     return index

@@ -12,8 +12,9 @@ _FACTORY = com.guid("78ee5945-c36e-4b13-a669-005dd11c0f06")
 _LIST = com.guid("526c7776-40e9-459b-b711-f32ad76dfc28")
 _ADAPTER = com.guid("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e")
 _CAN_COMPUTE = com.guid("248e2800-a793-4724-abaa-23a6de1be090")
+_CAN_DRAW = com.guid("0c9ece4d-2f6e-4f01-8c96-e89e331b47b1")
 # Places in the interfaces' tables of methods.
-_CREATE_LIST, _GET_ADAPTER, _COUNT, _GET_PROPERTY, _QUERY_STATE = 3, 3, 4, 6, 9
+_CREATE_LIST, _GET_ADAPTER, _COUNT, _HAS_ATTRIBUTE, _GET_PROPERTY, _QUERY_STATE = 3, 3, 4, 4, 6, 9
 # DXCoreAdapterProperty
 _DRIVER_VERSION, _DESCRIPTION, _HARDWARE_ID, _DEDICATED_MEMORY, _SHARED_MEMORY, _IS_INTEGRATED = 1, 2, 3, 7, 9, 12
 _MEMORY_BUDGET = 1  # DXCoreAdapterState
@@ -26,6 +27,7 @@ class Facts(NamedTuple):
     driver: str | None = None  # Its version.
     total: int | None = None  # In bytes. For an integrated adapter, its share of the system's memory counts.
     budget: int | None = None  # The bytes that this process may use now, given the other programs.
+    compute_only: bool | None = None  # It has no graphics, like an NPU.
 
 
 def facts(name: str) -> Facts:
@@ -73,4 +75,5 @@ def _describe(adapter: com.Object) -> tuple[str, Facts]:
         ".".join(map(str, version)) if any(version) else None,
         read(_DEDICATED_MEMORY, c_uint64()).value + shared or None,
         state[0] or None,
+        not adapter.call(_HAS_ATTRIBUTE, _CAN_DRAW, result=ctypes.c_bool),
     )

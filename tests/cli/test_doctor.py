@@ -265,6 +265,45 @@ def test_the_patches_are_listed_without_an_adapter(run_python):
     assert all(each["why"] and f"  {each['target']}: {each['why']}" in text[end:] for each in listed)
 
 
+# The doctor's child, as far as its first finding, on the software adapter.
+BRIEFLY = """
+import os, sys
+from keras_dml import software
+from keras_dml.cli.doctor import child, large_probes, probes
+
+if not software.system_provides_directx():
+    software.load()
+for work in (child._TRIALS, probes.PROBES, large_probes.PROBES):
+    work.clear()
+"""
+CRASH = """
+child.errors.is_lost = lambda device: os.environ.get("KERAS_DML_TILED") != "0" and os._exit(77)
+"""
+
+
+@pytest.mark.parametrize(("crash", "cause"), [("", "cannot be opened"), (CRASH, "status 77")], ids=["error", "crash"])
+def test_a_first_tensor_that_fails_is_tried_without_tiled_resources(
+    doctor, counters, monkeypatch, tmp_path, crash, cause
+):
+    on_start(monkeypatch, tmp_path, BRIEFLY + crash)
+    monkeypatch.setenv("SOFTDML_TILED", "1")
+    monkeypatch.setenv("SOFTDML_BROKEN_TILES", "0" if crash else "1")
+    status, text = doctor()
+    assert status == 1, text
+    assert re.search(f"FAIL  tiled resources .*{cause}.*So set KERAS_DML_TILED=0.\nok    operators", text), text
+
+
+def test_every_gpu_is_examined_whatever_is_listed_before_it(counters, monkeypatch, tmp_path, capsys):
+    on_start(monkeypatch, tmp_path, BRIEFLY)
+    settings = {"SOFTDML_ADAPTERS": "3", "SOFTDML_BROKEN_ADAPTERS": "1", "SOFTDML_COMPUTE_ONLY": "2"}
+    for name, value in {**settings, "KERAS_DML_DEVICE": ""}.items():
+        monkeypatch.setenv(name, value)
+    assert main(["doctor", "--json"]) == 3
+    found = json.loads(capsys.readouterr().out)
+    (failure,) = (each["detail"] for each in found["installation"] if not each["ok"])
+    assert failure.startswith("Adapter 0 cannot be opened") and [each["index"] for each in found["adapters"]] == [2]
+
+
 def test_a_stall_is_reported(doctor):
     status, text = doctor("--timeout", "0.05")
     assert status == 3

@@ -76,3 +76,84 @@ def test_without_directx_the_software_adapter_comes_only_when_asked_for(run_pyth
         """,
         {"KERAS_DML_DEVICE": None, "SOFTDML_ADAPTERS": "3", "SOFTDML_FLOAT64": "0"},
     )
+
+
+def test_an_adapter_that_cannot_be_opened_hides_no_other(run_python, counters):
+    code = """
+        import keras_dml, pytest, torch
+        from keras_dml.runtime import adapters
+
+        broken, *sound = keras_dml.list_devices()
+        assert "0x80070057" in broken.fault and adapters.gpus() == [1, 2]
+        assert [(each.index, each.name[-1], each.fault) for each in sound] == [(1, "B", None), (2, "C", None)]
+        with pytest.raises(keras_dml.DeviceError, match="Adapter 0 cannot be opened.*Update its driver"):
+            keras_dml.use_device(0)
+        with pytest.warns(UserWarning, match="Adapter 0 cannot be opened.*Adapter 1 is used instead"):
+            device = keras_dml.use_device("auto")
+        assert device.index == 1 and adapters.native().device_name(1).startswith(sound[0].name)
+        with pytest.raises(keras_dml.DeviceError, match="Adapter 0 cannot be opened"):
+            torch.ones(2).to("privateuseone:0")
+
+        import keras
+
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
+        model.compile("sgd", "mse")
+        losses = model.fit(torch.eye(3), torch.eye(3), epochs=8, verbose=0).history["loss"]
+        assert losses[-1] < losses[0] and model.weights[0].value.device == device
+    """
+    run_python(code, {"SOFTDML_BROKEN_ADAPTERS": "1", "SOFTDML_ADAPTERS": "3"})
+
+
+def test_a_compute_only_device_is_taken_only_when_named(run_python, counters):
+    code = """
+        import keras_dml, os
+        from keras_dml.runtime import adapters
+
+        assert [each.compute_only for each in keras_dml.list_devices()] == [True, False, False]
+        assert adapters.gpus() == [1, 2]
+        assert [keras_dml.use_device(choice).index for choice in ("gpu", "auto", 0)] == [1, 1, 0]
+        os.environ["LOCAL_RANK"] = "1"
+        assert keras_dml.use_device("auto").index == 2
+    """
+    run_python(code, {"SOFTDML_COMPUTE_ONLY": "1", "SOFTDML_ADAPTERS": "3"})
+
+
+def test_a_compute_only_device_alone_is_no_gpu(run_python, counters):
+    code = """
+        import keras_dml, pytest
+        from keras_dml.cli import main
+
+        with pytest.raises(keras_dml.DeviceError, match="cannot be opened.*no GPU to choose, only a compute-only"):
+            keras_dml.use_device("auto")
+        assert main(["devices"]) == 0
+    """
+    printed = run_python(code, {"SOFTDML_COMPUTE_ONLY": "2", "SOFTDML_BROKEN_ADAPTERS": "1"}).stdout
+    assert "Adapter 1 is a compute-only" in printed and "Adapter 0 cannot" in printed and "(auto)" not in printed
+
+
+BROKEN_TILES = {"SOFTDML_TILED": "1", "SOFTDML_BROKEN_TILES": "1"}
+
+
+def test_an_adapter_that_fails_with_tiled_resources_names_the_setting(run_python, counters):
+    code = """
+        import keras_dml, os, pytest
+
+        os.environ["KERAS_DML_TILED"] = "never"
+        with pytest.raises(keras_dml.DeviceError, match="KERAS_DML_TILED is 'never'. Set it to 0"):
+            keras_dml.use_device(0)
+        del os.environ["KERAS_DML_TILED"]
+        with pytest.raises(keras_dml.DeviceError, match="Adapter 0 cannot be opened.*set KERAS_DML_TILED=0"):
+            keras_dml.use_device(0)
+        assert not keras_dml.is_available()
+    """
+    run_python(code, BROKEN_TILES)
+
+
+def test_tiled_resources_can_be_turned_off(run_python, counters):
+    code = """
+        import keras_dml, torch
+
+        assert torch.ones(3, device=keras_dml.use_device(0)).sum() == 3
+        assert keras_dml.memory_stats()["reserved"] is None
+    """
+    run_python(code, {**BROKEN_TILES, "KERAS_DML_TILED": '"Off" '})

@@ -89,16 +89,18 @@ def main(path: str, choice: str, *on_cpu: str) -> None:
     with open(path, "a", encoding="utf-8") as file:
         log = _Log(file)
         try:
-            device = activation.use_device(choice)
+            device = activation.use_device(choice or _first_of_all(log))
             if device.type == "cpu":
                 raise adapters.DeviceError("The CPU is what the doctor compares with. Give it an adapter.")
+            if errors.is_lost(device):
+                raise adapters.NoAdapterError(f"Adapter {device.index} does not give back its first tensor.")
         except ValueError as error:
             log(unusable=str(error))
-            log(mistaken=isinstance(error, adapters.DeviceError) and adapters.is_available())
+            log(mistaken=type(error) is adapters.DeviceError and _has_adapters())
             return
         adapter = adapters.list_devices()[device.index]
         system = dxcore.facts(adapter.name)
-        log(adapter=dataclasses.asdict(adapter), count=adapters.device_count())
+        log(adapter={name: value for name, value in dataclasses.asdict(adapter).items() if name != "fault"})
         log(figures={"hardware_id": system.hardware_id, "driver": system.driver, "memory": usage.measure(device.index)})
         reporting.set_fallback("silent")  # They are reported with the findings.
         forcing.force_cpu(*on_cpu)
@@ -108,6 +110,21 @@ def main(path: str, choice: str, *on_cpu: str) -> None:
             ok, detail = _attempt(functools.partial(_examine, module, device))
             log.finding(name, ok, detail + proviso)
         log(figures={"memory": usage.measure(device.index)}, finished=True)
+
+
+def _first_of_all(log: _Log) -> int:
+    """The first adapter to examine where none is named. An NPU is not expected to pass, and "auto" takes none."""
+    indices = range(len(adapters.require()))
+    first, *others = [index for index in indices if not adapters.is_compute_only(index)] or indices
+    log(others=others)
+    return first
+
+
+def _has_adapters() -> bool:
+    try:
+        return adapters.is_available()
+    except adapters.DeviceError:  # A variable is wrong.
+        return False
 
 
 def _examine(module: str, device: torch.device) -> str:

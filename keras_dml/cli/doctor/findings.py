@@ -47,6 +47,7 @@ class Examination:
     cpu_operators: list[str] = dataclasses.field(default_factory=list)
     setting: str | None = None
     basic_render: bool = False
+    compute_only: bool = False
     hardware_id: str | None = None
     driver: str | None = None
     memory: dict[str, int | None] = dataclasses.field(default_factory=dict)
@@ -59,6 +60,8 @@ class Examination:
         lines = [f"\nAdapter {self.index}: {self.name} ({', '.join(str(each) for each in facts if each)})"]
         if self.basic_render:
             lines.append(f"This is {adapters.BASIC_RENDER}.")
+        if self.compute_only:
+            lines.append(f"This is {adapters.COMPUTE_ONLY}.")
         lines += map(str, self.findings)
         lines += dict.fromkeys(f"CPU   {row['operator']:16}  {row['reason']}" for row in self.fallbacks)
         if self.setting:

@@ -1,38 +1,56 @@
 """Examines each adapter in a child process, so that a driver's crash is a finding like any other."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from keras_dml.cli.doctor.findings import BadChoice, Examination, Finding
-from keras_dml.runtime.adapters import unquote
+from keras_dml.runtime.adapters import TILED, unquote
 
 _START = "import sys; sys.path.append(sys.argv[1]); from keras_dml.cli.doctor.child import main; main(*sys.argv[2:])"
 _CPU_OPS = "KERAS_DML_CPU_OPS"
 _MOST_CRASHES = 4
+_UNTILED = f"Without tiled resources it opens, as in the findings below. So set {TILED}=0."
 Events = list[dict[str, Any]]
+Outcome = tuple[Events, str | None]  # What a child logged, and how it died if it did not finish.
 
 
 def examine(choice: str, timeout: float) -> Iterator[Finding | Examination]:
     """The chosen adapter's examination, or with no choice every adapter's. A `Finding` is a failure to open one."""
-    waiting = [choice or "0"]
+    waiting = [choice]
     for text in waiting:
-        events, death = _run_child(text, [], timeout)
-        if not (opened := _all(events, "adapter")):
-            kind = BadChoice if any(_all(events, "mistaken")) else Finding
-            yield kind("adapter", False, next(iter(_all(events, "unusable")), f"while it was opened, {death}"))
-            continue
-        if not choice and len(waiting) == 1:
-            waiting += map(str, range(1, _all(events, "count")[0]))
-        yield _completed(Examination(**opened[0]), text, events, death, timeout)
+        run = functools.partial(_run_child, text, timeout, {})
+        events, death = run([])
+        failure = None if _all(events, "adapter") else _failure(events, death)
+        if failure and not isinstance(failure, BadChoice) and not unquote(os.environ.get(TILED, "")):
+            untiled = functools.partial(_run_child, text, timeout, {TILED: "0"})
+            if _all((again := untiled([]))[0], "adapter"):
+                run, (events, death) = untiled, again
+        waiting += [str(index) for others in _all(events, "others") for index in others]
+        if opened := _all(events, "adapter"):
+            adapter = Examination(**opened[0])
+            if failure:
+                adapter.findings.append(Finding("tiled resources", False, f"{failure.detail} {_UNTILED}"))
+            yield _completed(adapter, run, events, death)
+        elif failure:
+            yield failure
 
 
-def _completed(adapter: Examination, choice: str, events: Events, death: str | None, timeout: float) -> Examination:
+def _failure(events: Events, death: str | None) -> Finding:
+    """Why a child has not got as far as its first tensor."""
+    kind = BadChoice if any(_all(events, "mistaken")) else Finding
+    return kind("adapter", False, next(iter(_all(events, "unusable")), f"while it was opened, {death}."))
+
+
+def _completed(
+    adapter: Examination, run: Callable[[list[str]], Outcome], events: Events, death: str | None
+) -> Examination:
     """After a crash inside an operator, the examination starts again with that operator on the CPU."""
     for remaining in reversed(range(_MOST_CRASHES)):
         failed = {each.name: each for each in adapter.findings if not each.ok}
@@ -49,7 +67,7 @@ def _completed(adapter: Examination, choice: str, events: Events, death: str | N
             break
         adapter.cpu_operators.append(name)
         if remaining:
-            events, death = _run_child(choice, adapter.cpu_operators, timeout)
+            events, death = run(adapter.cpu_operators)
     if adapter.cpu_operators:
         already = unquote(os.environ.get(_CPU_OPS, "")).replace(";", " ").replace(",", " ").split()
         adapter.setting = f"{_CPU_OPS}={','.join(dict.fromkeys([*already, *adapter.cpu_operators]))}"
@@ -60,8 +78,7 @@ def _all(events: Events, kind: str) -> list[Any]:
     return [event[kind] for event in events if kind in event]
 
 
-def _run_child(choice: str, on_cpu: list[str], timeout: float) -> tuple[Events, str | None]:
-    """What the child logged, and how it died if it did not finish."""
+def _run_child(choice: str, timeout: float, settings: dict[str, str], on_cpu: list[str]) -> Outcome:
     environment = {**os.environ, "KERAS_BACKEND": "torch", "KERAS_DML_CHECK": "0", "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryDirectory() as folder:
         log, root = Path(folder, "events.jsonl"), Path(__file__).absolute().parents[3]
@@ -69,7 +86,7 @@ def _run_child(choice: str, on_cpu: list[str], timeout: float) -> tuple[Events, 
         try:
             done = subprocess.run(
                 [sys.executable, "-c", _START, str(root), str(log), choice, *on_cpu],
-                env=environment,
+                env=environment | settings,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",
