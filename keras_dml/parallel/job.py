@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import datetime
 import inspect
+import ipaddress
 import math
 import multiprocessing
 import os
 import pickle
+import socket
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from keras_dml.patching import Function, patch, replace
+from keras_dml.patching import Function, apply, patch, replace
 from keras_dml.runtime import adapters
 from keras_dml.runtime.errors import WorkerError
 
@@ -36,19 +38,42 @@ def timeout() -> datetime.timedelta:
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return dist.get_world_size() if dist.is_initialized() else int(adapters.unquote(os.environ.get("WORLD_SIZE", "1")))
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if dist.is_initialized() else int(adapters.unquote(os.environ.get("RANK", "0")))
 
 
 def join() -> None:
     """A process that loads data imports the script too, but is no worker."""
     is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
     if size() > 1 and not dist.is_initialized() and not is_importing:
+        for name in {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} & set(os.environ):
+            os.environ[name] = adapters.unquote(os.environ[name])
+        if not local_store and (address := _address_facing(os.environ.get("MASTER_ADDR", ""))):
+            listen_on(address)
         with waiting("start"):
             dist.init_process_group("gloo", timeout=timeout())
+
+
+def _address_facing(first: str) -> str | None:
+    """This machine's address on the route to an IP address. None leaves the choice to gloo, which goes by names."""
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return None
+    try:
+        family = socket.AF_INET if ipaddress.ip_address(first).version == 4 else socket.AF_INET6
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect((first, 1))  # It sends nothing.
+            return route.getsockname()[0]
+    except (ValueError, OSError):
+        return None
+
+
+def listen_on(address: str) -> None:
+    """Make gloo use one address of this machine."""
+    _OnOneAddress.address = address
+    apply("one address")
 
 
 @contextlib.contextmanager
@@ -118,11 +143,14 @@ def _init_process_group(original: Function, *args: Any, **kwargs: Any) -> None:
     original(**given)
 
 
-class _OnLoopback(_Gloo):
+class _OnOneAddress(_Gloo):
+    address = ""
+
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         options = _Gloo._Options()
-        options._devices, options._timeout = [_Gloo.create_device(hostname="127.0.0.1")], timeout
+        options._devices, options._timeout = [_Gloo.create_device(hostname=self.address)], timeout
         super().__init__(store, rank, size, options)
 
 
-replace(dist.distributed_c10d, "ProcessGroupGloo", _OnLoopback, "It listens on the network.", group="loopback")
+_WHY = "It listens on the first address of the machine's name, which may be exposed or out of reach."
+replace(dist.distributed_c10d, "ProcessGroupGloo", _OnOneAddress, _WHY, group="one address")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.multiprocessing
 
-from keras_dml import parallel, patching
+from keras_dml import parallel
 from keras_dml.parallel import job
 from keras_dml.runtime import adapters
 
@@ -51,5 +51,5 @@ def _work(rank: int, count: int, store: Path, work: Callable[[], int]) -> None:
         sys.stdout = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
     job.local_store = store
     parallel.install()
-    patching.apply("loopback")
+    job.listen_on("127.0.0.1")
     sys.exit(work())

@@ -5,6 +5,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -47,6 +48,11 @@ def assert_close(actual, expected, note=""):
         np.testing.assert_allclose(mine, theirs, rtol=0, atol=1e-5, err_msg=note)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def saved(path, count=6):
     with np.load(path) as file:
         return [file[f"arr_{number}"] for number in range(count)], file.get("epochs")
@@ -87,11 +93,21 @@ def test_a_killed_worker_ends_the_job_and_a_restart_resumes_it(workers, tmp_path
 
 
 def test_under_torchrun_with_unequal_shards_and_mistakes(python, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    meeting = "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--local-addr", "127.0.0.1"
+    meeting = "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"
     arguments = "-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, SCRIPTS / "by_torchrun.py"
     python(*arguments, KERAS_DML_EXECUTOR="python", USE_LIBUV="0")
+    expected, _ = fitted(network(), X, Y, batch_size=8, shuffle=False)
+    for rank in (0, 1):
+        assert_close(saved(tmp_path / f"weights{rank}.npz")[0], expected)
+
+
+def test_workers_started_by_hand_use_the_address_that_faces_the_first(python, tmp_path):
+    """cmd's `set` keeps a trailing space."""
+    job = {"MASTER_ADDR": "127.0.0.1 ", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": ""}
+    job |= {"KERAS_DML_EXECUTOR": "python", "KERAS_DML_TIMEOUT": "200"}
+    with ThreadPoolExecutor() as machines:
+        done = machines.map(lambda rank: python(SCRIPTS / "by_hand.py", RANK=rank, LOCAL_RANK=rank, **job), "01")
+        assert all("gloo was given 127.0.0.1" in each.stdout for each in done)
     expected, _ = fitted(network(), X, Y, batch_size=8, shuffle=False)
     for rank in (0, 1):
         assert_close(saved(tmp_path / f"weights{rank}.npz")[0], expected)
