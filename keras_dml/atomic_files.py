@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import shutil
 import tempfile
@@ -13,6 +14,10 @@ from pathlib import Path
 from typing import Any
 
 _PAUSES = (0.05, 0.15, 0.3, 0.5, *[1.0] * 14)  # Seconds between tries at a file that another program holds.
+# Windows refuses a path of 260 characters. Beyond this length, a stage and the names that writers add may reach that.
+_LONG = 180 if os.name == "nt" else math.inf
+_UNLIMITED = "\\\\?\\"
+_ADDED = len(f"{_UNLIMITED}/.saving-12345678/new")
 _stages: set[Path] = set()
 
 
@@ -25,19 +30,15 @@ def staged_file(path: str | os.PathLike) -> Iterator[str]:
     if is_special or is_staged or not destination.name or not destination.parent.is_dir():  # The writer reports that.
         yield os.fspath(path)
     else:
-        with staged_folder(destination.parent) as stage:
+        with staged_folder(destination.parent, destination.name) as stage:
             yield str(stage / destination.name)
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path) -> Iterator[Path]:
-    """An empty folder. If the block succeeds, everything in it moves into `folder`, or else nothing does."""
-    folder = Path(os.path.realpath(folder))
-    root = folder / f".saving-{uuid.uuid4().hex[:8]}"
-    try:
-        root.mkdir()  # Not mkdtemp: on Windows, files made there stay unreadable to other users.
-    except PermissionError:  # Its files may be links to elsewhere. If not, the work is at least kept.
-        root = Path(tempfile.mkdtemp(prefix=".saving-"))
+def staged_folder(folder: Path, name: str = "") -> Iterator[Path]:
+    """An empty folder. If the block succeeds, all in it, such as `name`, moves into `folder`, or else nothing does."""
+    folder = _resolved(folder, name)
+    root = _new_root(folder)
     scratch = {root}
     try:
         _stages.add(root)
@@ -54,10 +55,28 @@ def staged_folder(folder: Path) -> Iterator[Path]:
             shutil.rmtree(each, ignore_errors=True)
 
 
+def _resolved(path: Path, name: str = "") -> Path:
+    """Without links. If it is long, with `name` after it, it is in the form that Windows allows at any length."""
+    text = os.path.realpath(path)
+    if len(text) + len(name) <= _LONG or text.startswith(_UNLIMITED):
+        return Path(text)
+    return Path(_UNLIMITED + (f"UNC{text[1:]}" if text.startswith("\\\\") else text))
+
+
+def _new_root(folder: Path) -> Path:
+    """Not every writer takes the form for long paths, so a deep folder's stage is in the temporary one."""
+    root = folder / f".saving-{uuid.uuid4().hex[:8]}"
+    if not str(folder).startswith(_UNLIMITED) or len(str(folder)) < len(tempfile.gettempdir()) + _ADDED:
+        with contextlib.suppress(PermissionError):  # Its files may be links to elsewhere. If not, the work is kept.
+            root.mkdir()  # Not mkdtemp: on Windows, files made there stay unreadable to other users.
+            return root
+    return Path(tempfile.mkdtemp(prefix=".saving-"))
+
+
 def _publish(root: Path, folder: Path, scratch: set[Path]) -> None:
     """`scratch` holds the folders to delete afterwards."""
     new = root / "new"
-    targets = {x: Path(os.path.realpath(folder / x.relative_to(new))) for x in sorted(new.rglob("*"))}
+    targets = {x: _resolved(folder / x.relative_to(new)) for x in sorted(new.rglob("*"))}
     files = [written for written in targets if not written.is_dir()]
     for written in files:
         if targets[written].exists() and not os.access(targets[written], os.W_OK):  # A rename would not mind.
@@ -75,7 +94,7 @@ def _publish(root: Path, folder: Path, scratch: set[Path]) -> None:
                 beside.mkdir(exist_ok=True)
                 _prepare(source := shutil.copyfile(written, beside / str(number)), target)
             if target.is_file() and written != files[-1]:
-                spares.append(beside / f"old-{number}-{target.name}")
+                spares.append(beside / f"old-{number}-{target.name[-40:]}")
                 renames.append((target, spares[-1]))
             renames.append((source, target))
         _rename_all(renames)

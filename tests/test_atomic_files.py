@@ -178,3 +178,10 @@ def test_torch_save(folder, device):
     assert torch.load(folder / "a", weights_only=True).tolist() == [1, 1]
     with pytest.raises(RuntimeError, match="missing"):
         torch.save(1, folder / "missing" / "a")
+
+
+def test_the_longest_name_that_a_file_system_allows(tmp_path):
+    names = ["a" * (255 if sys.platform != "win32" else 258 - len(str(tmp_path))), "b"]
+    for _ in range(2):
+        save(tmp_path, names)
+    assert contents(tmp_path) == dict.fromkeys(names, b"new")
