@@ -26,6 +26,7 @@ from keras_dml.cli.doctor.findings import Diagnosis, Examination, Finding
 from keras_dml.compiler.executors import self_test
 from keras_dml.runtime import bindings, dxcore, errors, native
 from keras_dml.runtime.native import aten
+from tests.runtime.faulty import BROKEN_TILES, FIRST_IS_BROKEN, needs_tiles
 
 # Python runs this at the start of the doctor's child process.
 FAULTS = """
@@ -281,23 +282,24 @@ child.errors.is_lost = lambda device: os.environ.get("KERAS_DML_TILED") != "0" a
 """
 
 
+@needs_tiles
 @pytest.mark.parametrize(("crash", "cause"), [("", "cannot be opened"), (CRASH, "status 77")], ids=["error", "crash"])
-def test_a_first_tensor_that_fails_is_tried_without_tiled_resources(
-    doctor, counters, monkeypatch, tmp_path, crash, cause
-):
+def test_a_first_tensor_that_fails_is_tried_without_tiled_resources(doctor, monkeypatch, tmp_path, crash, cause):
     on_start(monkeypatch, tmp_path, BRIEFLY + crash)
-    monkeypatch.setenv("SOFTDML_TILED", "1")
-    monkeypatch.setenv("SOFTDML_BROKEN_TILES", "0" if crash else "1")
+    for name, value in {} if crash else BROKEN_TILES.items():
+        monkeypatch.setenv(name, value)
     status, text = doctor()
     assert status == 1, text
     assert re.search(f"FAIL  tiled resources .*{cause}.*So set KERAS_DML_TILED=0.\nok    operators", text), text
 
 
-def test_every_gpu_is_examined_whatever_is_listed_before_it(counters, monkeypatch, tmp_path, capsys):
+@needs_tiles
+def test_every_gpu_is_examined_whatever_is_listed_before_it(monkeypatch, tmp_path, capsys):
     on_start(monkeypatch, tmp_path, BRIEFLY)
-    settings = {"SOFTDML_ADAPTERS": "3", "SOFTDML_BROKEN_ADAPTERS": "1", "SOFTDML_COMPUTE_ONLY": "2"}
+    settings = {**FIRST_IS_BROKEN, "SOFTDML_ADAPTERS": "3", "SOFTDML_COMPUTE_ONLY": "2"}
     for name, value in {**settings, "KERAS_DML_DEVICE": ""}.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("KERAS_DML_TILED", "1")  # Or the doctor would find that the first one works without them.
     assert main(["doctor", "--json"]) == 3
     found = json.loads(capsys.readouterr().out)
     (failure,) = (each["detail"] for each in found["installation"] if not each["ok"])

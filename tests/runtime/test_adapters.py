@@ -3,6 +3,7 @@ import pytest
 import keras_dml
 from keras_dml import software
 from keras_dml.runtime import adapters
+from tests.runtime.faulty import BROKEN_TILES, FIRST_IS_BROKEN, needs_tiles
 
 
 def test_adapters_have_indices_and_clean_names():
@@ -78,7 +79,8 @@ def test_without_directx_the_software_adapter_comes_only_when_asked_for(run_pyth
     )
 
 
-def test_an_adapter_that_cannot_be_opened_hides_no_other(run_python, counters):
+@needs_tiles
+def test_an_adapter_that_cannot_be_opened_hides_no_other(run_python):
     code = """
         import keras_dml, pytest, torch
         from keras_dml.runtime import adapters
@@ -101,7 +103,7 @@ def test_an_adapter_that_cannot_be_opened_hides_no_other(run_python, counters):
         losses = model.fit(torch.eye(3), torch.eye(3), epochs=8, verbose=0).history["loss"]
         assert losses[-1] < losses[0] and model.weights[0].value.device == device
     """
-    run_python(code, {"SOFTDML_BROKEN_ADAPTERS": "1", "SOFTDML_ADAPTERS": "3"})
+    run_python(code, {**FIRST_IS_BROKEN, "SOFTDML_ADAPTERS": "3"})
 
 
 def test_a_compute_only_device_is_taken_only_when_named(run_python, counters):
@@ -118,7 +120,8 @@ def test_a_compute_only_device_is_taken_only_when_named(run_python, counters):
     run_python(code, {"SOFTDML_COMPUTE_ONLY": "1", "SOFTDML_ADAPTERS": "3"})
 
 
-def test_a_compute_only_device_alone_is_no_gpu(run_python, counters):
+@needs_tiles
+def test_a_compute_only_device_alone_is_no_gpu(run_python):
     code = """
         import keras_dml, pytest
         from keras_dml.cli import main
@@ -127,14 +130,12 @@ def test_a_compute_only_device_alone_is_no_gpu(run_python, counters):
             keras_dml.use_device("auto")
         assert main(["devices"]) == 0
     """
-    printed = run_python(code, {"SOFTDML_COMPUTE_ONLY": "2", "SOFTDML_BROKEN_ADAPTERS": "1"}).stdout
+    printed = run_python(code, {**FIRST_IS_BROKEN, "SOFTDML_COMPUTE_ONLY": "2"}).stdout
     assert "Adapter 1 is a compute-only" in printed and "Adapter 0 cannot" in printed and "(auto)" not in printed
 
 
-BROKEN_TILES = {"SOFTDML_TILED": "1", "SOFTDML_BROKEN_TILES": "1"}
-
-
-def test_an_adapter_that_fails_with_tiled_resources_names_the_setting(run_python, counters):
+@needs_tiles
+def test_an_adapter_that_fails_with_tiled_resources_names_the_setting(run_python):
     code = """
         import keras_dml, os, pytest
 
@@ -149,7 +150,8 @@ def test_an_adapter_that_fails_with_tiled_resources_names_the_setting(run_python
     run_python(code, BROKEN_TILES)
 
 
-def test_tiled_resources_can_be_turned_off(run_python, counters):
+@needs_tiles
+def test_tiled_resources_can_be_turned_off(run_python):
     code = """
         import keras_dml, torch
 
