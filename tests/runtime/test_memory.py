@@ -25,7 +25,7 @@ def test_the_figures_follow_the_tensors(device):
 
 def test_what_cannot_be_known_is_none():
     assert keras_dml.memory_stats("cpu") == dict.fromkeys(["allocated", "reserved", "budget", "total"])
-    assert dxcore.facts("no such adapter") == (None, None, None, None)
+    assert dxcore.facts("no such adapter") == (None,) * len(dxcore.Facts._fields)
     with pytest.raises(keras_dml.DeviceError, match="no adapter 99"):
         keras_dml.memory_stats(99)
 
@@ -58,9 +58,10 @@ def test_the_limit_comes_from_the_budget_at_the_start(run_python, counters, firs
     code = f"""
         import keras_dml, pytest, torch
         from keras_dml import software
+        from keras_dml.runtime import adapters
         from keras_dml.runtime.usage import in_units
 
-        software.load()
+        adapters.native()  # It loads the adapter, and opens none.
         software.set_budget(225 << 20)
         with pytest.raises(keras_dml.DeviceError, match="too little free memory.*Close other programs"):
             keras_dml.use_device(0)
