@@ -26,6 +26,7 @@ from keras_dml.cli.doctor.findings import Diagnosis, Examination, Finding
 from keras_dml.compiler.executors import self_test
 from keras_dml.runtime import bindings, dxcore, errors, native
 from keras_dml.runtime.native import aten
+from tests.runtime.faulty import BROKEN_TILES, FIRST_IS_BROKEN, needs_tiles
 
 # Python runs this at the start of the doctor's child process.
 FAULTS = """
@@ -263,6 +264,46 @@ def test_the_patches_are_listed_without_an_adapter(run_python):
     listed, end = json.JSONDecoder().raw_decode(text)
     assert {"torch.save", "torch.cuda.mem_get_info"} <= {each["target"] for each in listed}
     assert all(each["why"] and f"  {each['target']}: {each['why']}" in text[end:] for each in listed)
+
+
+# The doctor's child, as far as its first finding, on the software adapter.
+BRIEFLY = """
+import os, sys
+from keras_dml import software
+from keras_dml.cli.doctor import child, large_probes, probes
+
+if not software.system_provides_directx():
+    software.load()
+for work in (child._TRIALS, probes.PROBES, large_probes.PROBES):
+    work.clear()
+"""
+CRASH = """
+child.errors.is_lost = lambda device: os.environ.get("KERAS_DML_TILED") != "0" and os._exit(77)
+"""
+
+
+@needs_tiles
+@pytest.mark.parametrize(("crash", "cause"), [("", "cannot be opened"), (CRASH, "status 77")], ids=["error", "crash"])
+def test_a_first_tensor_that_fails_is_tried_without_tiled_resources(doctor, monkeypatch, tmp_path, crash, cause):
+    on_start(monkeypatch, tmp_path, BRIEFLY + crash)
+    for name, value in {} if crash else BROKEN_TILES.items():
+        monkeypatch.setenv(name, value)
+    status, text = doctor()
+    assert status == 1, text
+    assert re.search(f"FAIL  tiled resources .*{cause}.*So set KERAS_DML_TILED=0.\nok    operators", text), text
+
+
+@needs_tiles
+def test_every_gpu_is_examined_whatever_is_listed_before_it(monkeypatch, tmp_path, capsys):
+    on_start(monkeypatch, tmp_path, BRIEFLY)
+    settings = {**FIRST_IS_BROKEN, "SOFTDML_ADAPTERS": "3", "SOFTDML_COMPUTE_ONLY": "2"}
+    for name, value in {**settings, "KERAS_DML_DEVICE": ""}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("KERAS_DML_TILED", "1")  # Or the doctor would find that the first one works without them.
+    assert main(["doctor", "--json"]) == 3
+    found = json.loads(capsys.readouterr().out)
+    (failure,) = (each["detail"] for each in found["installation"] if not each["ok"])
+    assert failure.startswith("Adapter 0 cannot be opened") and [each["index"] for each in found["adapters"]] == [2]
 
 
 def test_a_stall_is_reported(doctor):
