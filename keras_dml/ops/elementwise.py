@@ -73,6 +73,7 @@ def apply(
 def select(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     """`where`, for plain operands of one dtype."""
     plan, (yes, no, condition) = _walk((yes, no, condition))
+    buffers.require_fit(plan.shape, yes.dtype, yes.device)
     result = _where(condition, yes, no)
     return result if plan.direct else restride(result, plan.shape, plan.strides)
 

@@ -73,6 +73,7 @@ def constant_pad(x: Tensor, pad: list[int], value: Number = 0) -> Tensor:
     is_zero = value == 0 and math.copysign(1, value.real) > 0
     if x.dtype.is_floating_point and x.dtype.itemsize < 8 and x.dim() <= layout.MAX_RANK and is_zero:
         order = layout.memory_order(result.shape, result.stride())
+        buffers.require_fit([n + sum(pair) for n, pair in zip(result.shape, amounts, strict=True)], x.dtype, x.device)
         padded = _pad(result.permute(order), [amount for axis in reversed(order) for amount in amounts[axis]], 0)
         return padded.permute([order.index(axis) for axis in range(x.dim())])
     filler = x.new_full((), value)

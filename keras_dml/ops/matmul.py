@@ -17,8 +17,14 @@ _mm = primitive(aten.mm.out)
 _convolution = primitive(aten.convolution_overrideable.default)
 
 
-def convolve(*arguments: Any) -> Tensor:
-    return overflowing(_convolution(*arguments))
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    strides, paddings, dilations, transposed, _, groups = geometry
+    shape = [len(x), weight.shape[1] * groups if transposed else len(weight)]
+    for n, taps, step, pad, gap in zip(x.shape[2:], weight.shape[2:], strides, paddings, dilations, strict=True):
+        margin = (taps - 1) * gap + 1 - 2 * pad
+        shape.append((n - 1) * step + margin if transposed else (n - margin) // step + 1)
+    buffers.require_fit(shape, x.dtype, x.device)
+    return overflowing(_convolution(x, weight, bias, *geometry))
 
 
 def _check(a: Tensor, b: Tensor, rank: int) -> None:

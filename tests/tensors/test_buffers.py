@@ -35,6 +35,23 @@ def test_the_limit_counts_the_elements_of_a_view(run_python, counters, fault):
     run_python(PRELUDE + code, driver(27, fault))
 
 
+def test_results_that_torch_directml_allocates_itself(run_python, counters):
+    code = """
+        F, column = torch.nn.functional, torch.ones(1 << 14, 1, device=device)
+        for width, error in ((1 << 13) + 1, refused), (1 << 16, lambda: pytest.raises(RuntimeError, match="4 GiB")):
+            row = torch.ones(width, device=device)
+            for grow in (
+                lambda: torch.where(column > 0, column, row),
+                lambda: F.pad(column, (0, width - 1)),
+                lambda: F.conv2d(column[None, None], row.view(-1, 1, 1, 1)),
+                lambda: F.conv_transpose2d(column[None, None], row.view(1, -1, 1, 1)),
+            ):
+                with error():
+                    grow()
+    """
+    run_python(PRELUDE + code, driver(27))
+
+
 def test_the_driver_is_tried_at_each_greater_size(run_python, counters):
     code = """
         assert torch.ones((1 << 27) + 9, dtype=torch.bool, device=device)[-2:].tolist() == [True, True]

@@ -16,8 +16,6 @@ ON_LAVAPIPE = {
         "tests/vkd3d/check_operators.py::test_values[power of special values]",
         "tests/ops/test_elementwise.py::test_power_at_special_values",
     ],
-    "lavapipe's tanh near zero is 3e-8": ["tests/compiler/fusion/test_operators.py::test_special_values[dtype0]"],
-    "lavapipe makes 0 of x + -x, even for NaN": ["tests/compiler/fusion/test_operators.py::test_softmax[1]"],
 }
 
 

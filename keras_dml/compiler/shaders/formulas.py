@@ -48,8 +48,17 @@ def _erf(x: Scalar) -> Scalar:
 
 
 def _tanh(x: Scalar) -> Scalar:
-    """A driver may divide two exponentials, which overflow."""
-    return _with_sign(x.constant(1), x).where(x.op("abs").op("gt", 10), x.op("tanh"))
+    """A driver may divide two exponentials, which overflow, and cancel near zero."""
+    size = x.op("abs")
+    return _with_sign(x.constant(1), x).where(size.op("gt", 10), x.where(size.op("lt", 2**-12), x.op("tanh")))
+
+
+def _negative(x: Scalar) -> Scalar:
+    """As the primitive, it is 0 - x. A driver may make 0 of x + -x, even for NaN, so the sign's bit is hidden.
+
+    It cannot know that a group's third number is 0.
+    """
+    return x.cast("bitcast", I32).op("xor", x.shader.group(2) + _SIGN).cast("bitcast", FLOAT) + 0
 
 
 def _round_to_half(x: Scalar) -> Scalar:
@@ -107,7 +116,7 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
     "where": lambda condition, a, b: a.where(condition.op("ne", 0), b),
     "isnan": lambda x: _flag(_is_nan(x)),
     "isinf": lambda x: _flag(_magnitude(x).op("eq", _INFINITY)),
-    "neg": lambda x: x * -1 + 0,  # As the primitive, it is 0 - x. The kernel for -x is a product.
+    "neg": _negative,  # The kernel for -x is a product.
     "sgn": lambda x: (_flag(x.op("gt", 0)) - _flag(x.op("lt", 0))).cast("sitofp", FLOAT),
     "exp": _exp,
     "log": lambda x: x.op("log2") * math.log(2),

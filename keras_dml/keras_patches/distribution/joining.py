@@ -23,7 +23,8 @@ def list_devices(device_type: str | None = None) -> list[str]:
     """In a job of several workers, each worker is a device."""
     kind = (device_type or core.get_device()).lower().partition(":")[0]
     if kind in ("gpu", "dml", adapters.DEVICE_TYPE):
-        return [f"gpu:{index}" for index in range(job.size() if job.size() > 1 else adapters.device_count())]
+        found = range(job.size()) if job.size() > 1 else adapters.gpus() if adapters.is_available() else []
+        return [f"gpu:{index}" for index in found]
     return [f"cpu:{index}" for index in range(job.size())] if kind == "cpu" else []
 
 
