@@ -78,7 +78,7 @@ def fusing(blocks: int) -> float:
     """The seconds that it takes to make a fused list of a residual network's step, with only the shaders cached."""
     import keras
 
-    from keras_dml.compiler.executors.command_list.executor import FusedList
+    from keras_dml.executors.command_list.executor import FusedList
 
     x = inputs = keras.Input((16, 16, 8))
     for _ in range(blocks):

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from keras_dml.activation import current_device, memory_stats, synchronize, to_device, use_device
 from keras_dml.decorator import jit
+from keras_dml.engines.base import DeviceError
 from keras_dml.profiling import Profile, profile
 from keras_dml.reporting import FallbackError, FallbackWarning, Report, report, set_fallback, track
-from keras_dml.runtime.adapters import Adapter, DeviceError, device_count, is_available, list_devices
+from keras_dml.runtime.adapters import Adapter, device_count, is_available, list_devices
 from keras_dml.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -11,14 +11,15 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import _keras_dml_hook
-from keras_dml import software
+from keras_dml import environment
+from keras_dml.engines.base import DEVICE_TYPE, DeviceError
 from keras_dml.runtime import adapters, choosing, processes, usage
-from keras_dml.runtime.adapters import DEVICE_TYPE, VARIABLE, DeviceError
+from keras_dml.runtime.adapters import VARIABLE
 
 if TYPE_CHECKING:
     import torch
 
-    from keras_dml.runtime.usage import MemoryStats
+    from keras_dml.engines.base import MemoryStats
 
 Holder = TypeVar("Holder")
 
@@ -100,7 +101,8 @@ def synchronize(device: choosing.Choice | None = None) -> None:
 
 def for_worker(setup: Callable[[], object]) -> dict[str, object]:
     """What to add to a spawned worker's first message, so that it chooses this device and calls `setup`."""
-    choices = [*["software"] * software.is_loaded(), str(current_device())]
+    _obey_variable()
+    choices = adapters.choices_for(_torch_device(_index))
     return {f"keras_dml.{setup.__name__}": processes.Call(_set_up_worker, choices, setup)}
 
 
@@ -126,7 +128,7 @@ processes.on_becoming_worker.append(_load_data_on_cpu)
 @contextlib.contextmanager
 def importing_keras() -> Iterator[None]:
     """The import hook runs `import keras` inside this, once a device is chosen or the variable is set."""
-    backend = adapters.unquote(os.environ.get("KERAS_BACKEND", ""))
+    backend = environment.read("KERAS_BACKEND")
     if backend not in ("", "torch"):
         chooser = "keras_dml.use_device" if _chosen else VARIABLE
         raise DeviceError(
@@ -163,7 +165,7 @@ def _open(text: str) -> int | None:
     if index is not None and _opened_in is None:
         with _lock:
             from keras_dml import ops, parallel, patching, torch_patches
-            from keras_dml.compiler.executors.validation import audit
+            from keras_dml.executors.validation import audit
 
             ops.install()
             audit.install()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
+from keras_dml import environment
 from keras_dml.version import __version__
 
 VARIABLE = "KERAS_DML_CACHE"
@@ -15,7 +16,7 @@ _DIGEST = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    chosen = os.environ.get(VARIABLE, "").strip("\"' \t")
+    chosen = environment.read(VARIABLE)
     return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("keras-dml", appauthor=False)
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from keras_dml import activation
-from keras_dml.runtime import adapters
+from keras_dml.engines.base import DEVICE_TYPE
 
 
 def autocast(
@@ -21,4 +21,4 @@ def autocast(
     device = activation.current_device() or activation.use_device("auto")
     if device.type == "cpu":
         return torch.autocast("cpu", enabled=False)
-    return torch.autocast(adapters.DEVICE_TYPE, dtype, enabled, cache_enabled)
+    return torch.autocast(DEVICE_TYPE, dtype, enabled, cache_enabled)

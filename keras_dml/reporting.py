@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import sys
 import threading
 import warnings
@@ -10,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
+
+from keras_dml import environment
 
 _POLICIES = ("warn", "silent", "error")
 _LIBRARIES = ("keras_dml", "keras", "torch", "torchvision", "numpy", "contextlib", "functools")
@@ -123,12 +124,12 @@ def set_fallback(policy: str | None) -> None:
 
 
 def policy() -> str:
-    text = os.environ.get("KERAS_DML_FALLBACK", "").strip("\"' \t")
+    text = environment.read("KERAS_DML_FALLBACK")
     return _policy or _parse(text or "warn", "KERAS_DML_FALLBACK")
 
 
 def _parse(text: str, source: str) -> str:
-    if (choice := str(text).strip("\"' \t").lower()) not in _POLICIES:
+    if (choice := environment.unquote(str(text)).lower()) not in _POLICIES:
         raise ValueError(f"{source} must be 'warn', 'silent' or 'error', not {text!r}.")
     return choice
 

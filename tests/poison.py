@@ -3,13 +3,13 @@
 import torch
 
 from keras_dml import compiler
-from keras_dml.compiler.executors.command_list.schedule import Schedule, Step, Use
 from keras_dml.compiler.graph import COPY, Buffer, Instruction, Operand, Role
 from keras_dml.compiler.passes import memory_plan
 from keras_dml.compiler.passes.memory_plan import plan_memory
 from keras_dml.compiler.verifier import verify
-from keras_dml.runtime.direct3d import directml
-from keras_dml.runtime.direct3d.descriptions import DATA_TYPES, Layout, Operator
+from keras_dml.d3d12.descriptions import DATA_TYPES, Layout, Operator
+from keras_dml.executors.command_list.schedule import Schedule, Step, Use
+from keras_dml.runtime import queues
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import constants
 
@@ -46,7 +46,7 @@ def waves_with_poison(schedule, waves=Schedule.waves):
     """The waves, each after one that fills the blocks whose life begins in it."""
     born, result = set(), []
     fills = {x.block.size: _filler(x.block.size) for step in schedule.steps for x in step.writes if not x.block.home}
-    kernels = directml.compiler_of(schedule.queue).compile(fills.values())
+    kernels = queues.compiler_of(schedule.queue).compile(fills.values())
     for wave in waves(schedule):
         fresh = {x.block: None for step in wave for x in step.writes if not x.block.home and x.block not in born}
         born.update(fresh)

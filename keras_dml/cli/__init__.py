@@ -7,7 +7,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from keras_dml.runtime.adapters import DeviceError
+from keras_dml.engines.base import DeviceError
 from keras_dml.version import __version__
 
 # A command is a module of this package with SUMMARY, `add_arguments` and `run`. None imports torch until it runs.

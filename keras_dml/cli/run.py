@@ -11,7 +11,8 @@ import runpy
 import sys
 import types
 
-from keras_dml import activation, cuda, patching, software
+from keras_dml import activation, cuda, environment, patching, software
+from keras_dml.engines.base import DeviceError
 from keras_dml.runtime import adapters, choosing
 
 SUMMARY = "run a script on an adapter, unchanged"
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _count(text: str) -> int:
-    if not (word := adapters.unquote(text)).isdecimal() or not int(word):
+    if not (word := environment.unquote(text)).isdecimal() or not int(word):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of workers, such as 2")
     return int(word)
 
@@ -73,7 +74,7 @@ def _launch(options: argparse.Namespace, choice: str, argv: list[str]) -> int:
         options.error(str(error))
     choosing.resolve(text := choosing.normalize(choice), None)
     if text in ("auto", "software", "gpu") and options.workers > len(adapters.gpus()):
-        raise adapters.DeviceError(
+        raise DeviceError(
             f"--workers {options.workers} needs as many adapters. Ask for {len(adapters.gpus())}, or name one with "
             f"--device for all the workers to share. {adapters.describe(adapters.names())}"
         )

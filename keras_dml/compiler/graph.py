@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keras_dml.compiler.shaders.program import Fused
+from keras_dml import layout
+from keras_dml.kernels.ir.program import Fused
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, layout
+from keras_dml.tensors import buffers
 
 COPY, ALLOCATE = aten._copy_from.default, aten.empty_strided.default
 ON_HOST = "keras_dml"  # The namespace of the operators that run in Python, between two of a step's submissions.

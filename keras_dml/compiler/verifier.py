@@ -1,9 +1,9 @@
 """Checks what every graph must satisfy, so that a faulty pass gives an error and not a wrong number."""
 
+from keras_dml import layout
 from keras_dml.compiler.graph import Buffer, Graph, Operand, Role
-from keras_dml.compiler.shaders.program import Fused
+from keras_dml.kernels.ir.program import Fused
 from keras_dml.runtime import native
-from keras_dml.tensors import layout
 
 
 class InvalidGraph(Exception):

@@ -9,8 +9,8 @@ import torch
 
 from keras_dml.cuda.stand_ins import NAMES_CUDA, asked_by_program, stand_in
 from keras_dml.device_module.naming import Device, placed, renamed
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import derive, patch, replace
-from keras_dml.runtime.adapters import DEVICE_TYPE
 
 
 def _make_device(*args: Any, **kwargs: Any) -> torch.device:

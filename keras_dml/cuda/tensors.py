@@ -9,8 +9,8 @@ from torch import Tensor
 
 from keras_dml.cuda.stand_ins import NAMES_CUDA, asked_by_program, provide, stand_in
 from keras_dml.device_module import naming
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, derive, nothing, patch, replace
-from keras_dml.runtime.adapters import DEVICE_TYPE
 
 _FACTORIES = """
     arange as_tensor asarray empty empty_like empty_permuted empty_strided eye full full_like linspace logspace normal

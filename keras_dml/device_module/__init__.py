@@ -3,8 +3,8 @@
 from typing import Any
 
 from keras_dml.device_module import devices, memory, streams
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import replace
-from keras_dml.runtime.adapters import DEVICE_TYPE
 
 MEMBERS: dict[str, Any] = devices.MEMBERS | memory.MEMBERS | streams.MEMBERS
 

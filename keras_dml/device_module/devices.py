@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keras_dml.device_module import memory, naming
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import nothing
 from keras_dml.runtime import adapters, usage
 
@@ -54,7 +55,7 @@ class device:
 
 class device_of(device):
     def __init__(self, obj: Any) -> None:
-        super().__init__(obj.device if obj.device.type == adapters.DEVICE_TYPE else -1)
+        super().__init__(obj.device if obj.device.type == DEVICE_TYPE else -1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,7 +35,7 @@ def max_memory_allocated(device: Any = None) -> float:
 
 def mem_get_info(device: Any = None) -> tuple[float, float]:
     """What can still be allocated, and the total."""
-    limit = usage.pool_limit(usage.measure(naming.checked(device).index)) or figure("budget", device)
+    limit = usage.limit(naming.checked(device).index) or figure("budget", device)
     return max(limit - memory_allocated(device), 0), figure("total", device)
 
 

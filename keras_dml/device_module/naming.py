@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.runtime import adapters
-from keras_dml.runtime.adapters import DEVICE_TYPE
 
-Device = torch._C.device
+Device = torch.device
 _CPU = Device("cpu")
 _NAME = re.compile(r"(?:cuda|dml)(?=:|$)")
 

@@ -3,20 +3,20 @@
 import atexit
 import collections
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import environment, torch_compat
 from keras_dml.dispatch import agreement, fallback, forcing, registry
-from keras_dml.runtime import adapters, native
-from keras_dml.runtime.adapters import DEVICE_TYPE
+from keras_dml.engines.base import DEVICE_TYPE
+from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import checks, dtypes, transfer
+from keras_dml.torch_compat import OpOverload
 
 _VARIABLE = "KERAS_DML_CHECK"
 TOLERANCE = 1e-3
@@ -83,7 +83,7 @@ class Check:
         return None
 
     def differs(self, op: OpOverload, layer: str | None, detail: str) -> None:
-        stage = "the gradient of " if torch._C._current_autograd_node() else ""
+        stage = "the gradient of " if torch_compat.current_autograd_node() else ""
         where = f" in {stage}layer {layer}" if layer else " in a gradient" if stage else ""
         name = forcing.name_of(op)
         remedy = (
@@ -177,10 +177,7 @@ def check(tolerance: float = TOLERANCE) -> Iterator[Check]:
 
 
 def requested() -> bool:
-    text = adapters.unquote(os.environ.get(_VARIABLE, ""))
-    if text.lower() not in ("", "0", "false", "1", "true"):
-        raise ValueError(f"{_VARIABLE} must be 1 or 0, not {text!r}.")
-    return text.lower() in ("1", "true")
+    return bool(environment.flag(_VARIABLE))
 
 
 def install() -> None:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from keras_dml import reporting
+from keras_dml import reporting, torch_compat
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import transfer
+from keras_dml.torch_compat import OpOverload
 
 FORCED = "it was sent there by force_cpu or KERAS_DML_CPU_OPS"
 # Their schemas do not admit that they write to these arguments.
@@ -49,7 +49,7 @@ def written_places(op: OpOverload) -> list[tuple[int, str]]:
     hidden = _HIDDEN_WRITES.get(op.overloadpacket, ())
     return [
         (position, argument.name)
-        for position, argument in enumerate(op._schema.arguments)
+        for position, argument in enumerate(torch_compat.schema(op).arguments)
         if (argument.alias_info and argument.alias_info.is_write) or argument.name in hidden
     ]
 
@@ -100,8 +100,8 @@ def on_cpu(op: OpOverload, args: tuple, kwargs: dict, reason: str) -> Any:
     layer = current_layer()
     if moved and not trivial and reason != FORCED:
         reporting.announce(op.name(), layer, reason)
-    if (listener := native.thread.listener) and torch.Tag.nondeterministic_seeded in op.tags:
-        listener.refuse(f"{op.name()} draws from torch's generator, on the CPU")
+    if (tracer := native.thread.tracer) and torch.Tag.nondeterministic_seeded in op.tags:
+        tracer.refuse(f"{op.name()} draws from torch's generator, on the CPU")
 
     originals = {id(copies.get(id(x), x)): x for x in targets}
     for target in targets:
@@ -162,8 +162,8 @@ def current_layer() -> str | None:
     keras = sys.modules.get("keras")
     if keras is None or not hasattr(keras, "Layer"):
         return None
-    if node := torch._C._current_autograd_node():
-        return _layers.get(node._sequence_nr())  # type: ignore[attr-defined]
+    if node := torch_compat.current_autograd_node():
+        return _layers.get(node._sequence_nr())
     kinds = (keras.Layer, keras.Loss, keras.Metric, keras.Optimizer)
     selves = (frame.f_locals.get("self") for frame in reporting.frames() if frame.f_code.co_varnames[:1] == ("self",))
     owners = list({id(each): each for each in selves if isinstance(each, kinds) and hasattr(each, "name")}.values())

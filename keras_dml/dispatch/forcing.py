@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.dispatch import fallback, registry
+from keras_dml.environment import unquote
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import unquote
+from keras_dml.torch_compat import OpOverload
 
 VARIABLE = "KERAS_DML_CPU_OPS"
 # Without these nothing could reach the CPU, or come back.
@@ -38,7 +39,11 @@ def _lookup(text: str) -> list[OpOverload]:
         near = difflib.get_close_matches(name, {op.overloadpacket.__name__ for op in every})
         hint = f" Did you mean {' or '.join(near)}?" if near else ""
         raise ValueError(f"torch has no operator {text!r} to send to the CPU.{hint}")
-    functional = [op for op in found if not op._schema.is_mutable and not op._overloadname.endswith("out")]
+    functional = [
+        op
+        for op in found
+        if not torch_compat.schema(op).is_mutable and not torch_compat.overload_name(op).endswith("out")
+    ]
     if name in _ESSENTIAL or (functional and all(op.is_view for op in functional)):
         raise ValueError(f"{text!r} only makes, views or moves a tensor, so it cannot be sent to the CPU.")
     return [op for op in found if not op.is_view]

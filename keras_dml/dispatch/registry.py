@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.dispatch import fallback, variants, write_barrier
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.runtime import errors, native, recovery
-from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.runtime.native import DML, Key, aten
 from keras_dml.tensors import transfer
+from keras_dml.torch_compat import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 NO_KERNEL = "there is no reliable DirectML kernel for it"
@@ -47,7 +48,7 @@ _libraries: list[torch.library.Library] = []
 _fallthroughs: list[torch.library.Library] = []
 # While operators are being checked, it is given each one and its entry, and runs it. See `check_mode`.
 observer: Callable[[OpOverload, Callable[..., Any], tuple, dict], Any] | None = None
-_autocasting = torch._C._is_any_autocast_enabled
+_autocasting = torch_compat.is_autocasting
 
 
 class _Thread(threading.local):
@@ -114,12 +115,12 @@ def _entry(op: OpOverload, spec: Kernel | None) -> Callable[..., Any]:
     if spec is None:
         return lambda *args, **kwargs: fallback.on_cpu(op, args, kwargs, fallback.FORCED if op in forced else NO_KERNEL)
     function = write_barrier.around(op, spec.function)
-    raw, on_first = spec.raw, op._schema.is_mutable and not spec.raw
+    raw, on_first = spec.raw, torch_compat.schema(op).is_mutable and not spec.raw
     admit = _admit_unsaved if op is aten.native_batch_norm_backward.default else _admit
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         if _autocasting():  # It is for the user's operators, not for those that a kernel is made of.
-            with torch._C._DisableAutocast():
+            with torch_compat.no_autocast():
                 return entry(*args, **kwargs)
         if observer and not _thread.observed:
             _thread.observed = True
@@ -157,13 +158,13 @@ def _composite_entry(op: OpOverload, spec: Kernel) -> Callable[..., Any]:
 def _selecting(op: OpOverload, entry: Callable[..., Any]) -> Callable[..., Any]:
     """A primitive keeps its native slot, so its entry stands one key earlier, where every backend passes."""
     select = functools.cache(lambda backend: native.serving_key(op, backend))
-    is_factory = any(argument.name == "device" for argument in op._schema.arguments)
+    is_factory = any(argument.name == "device" for argument in torch_compat.schema(op).arguments)
 
     def selector(keys: Any, *args: Any, **kwargs: Any) -> Any:
         keys = keys.remove(Key.BackendSelect)
         if is_factory:
             kind = (kwargs.get("device") or torch.device("cpu")).type
-            backend = DML if kind == DEVICE_TYPE else getattr(Key, torch._C._dispatch_key_for_device(kind))
+            backend = DML if kind == DEVICE_TYPE else getattr(Key, torch_compat.key_for_device(kind))
         else:
             backend = keys.highestPriorityTypeId()
         if backend == DML:
@@ -178,7 +179,7 @@ def _selecting(op: OpOverload, entry: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def aten_operators() -> Iterator[OpOverload]:
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in torch_compat.operator_names():
         if name.startswith("aten::"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             if hasattr(aten, packet) and hasattr(getattr(aten, packet), overload or "default"):

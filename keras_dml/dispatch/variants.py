@@ -5,33 +5,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.tensors import transfer
+from keras_dml.torch_compat import OpOverload
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out]
+    return [
+        (argument.name, str(argument.type)) for argument in torch_compat.schema(op).arguments if not argument.is_out
+    ]
 
 
 def _overloads(name: str) -> list[OpOverload]:
     packet = getattr(native.aten, name, None)
     ops = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
+    return [op for op in ops if torch_compat.has_any_kernel(op.name())]
 
 
 def derive(op: OpOverload, function: Callable[..., Any]) -> Iterator[tuple[OpOverload, Callable[..., Any]]]:
     if (
-        op._schema.is_mutable
+        torch_compat.schema(op).is_mutable
         or op.is_view
         or not any(kind == "Tensor" or "[Tensor]" in kind for _, kind in _inputs(op))
     ):
         return
     name = op.overloadpacket.__name__
     for other in _overloads(name):
-        outs = [argument.name for argument in other._schema.arguments if argument.is_out]
+        outs = [argument.name for argument in torch_compat.schema(other).arguments if argument.is_out]
         if outs and _inputs(other) == _inputs(op) and _is_direct(other):
             yield other, _with_out(function, outs)
     for other in _overloads(name + "_"):

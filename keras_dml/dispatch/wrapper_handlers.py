@@ -1,18 +1,18 @@
-"""What an operator does when it is given a `Window` or a `Hosted` tensor."""
+"""What an operator does when it is given an `OffsetView` or a `HostTensor` tensor."""
 
 import time
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from keras_dml import reporting
+from keras_dml import layout, reporting, torch_compat
 from keras_dml.dispatch import fallback, registry
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, dtypes, layout, spectra, transfer, wrappers
-from keras_dml.tensors.wrappers import Hosted, Window
+from keras_dml.tensors import buffers, dtypes, spectra, transfer, wrappers
+from keras_dml.tensors.wrappers import HostTensor, OffsetView
+from keras_dml.torch_compat import OpOverload
 
 _IMPLICIT = native.Key.CompositeImplicitAutograd
 _GEOMETRY_ONLY = {
@@ -41,7 +41,7 @@ def _handling(handler: wrappers.Handler) -> wrappers.Handler:
         if (spec := registry.KERNELS.get(op)) and spec.differentiable and op not in registry.forced:
             return spec.function(*args, **kwargs)
         if (op.is_view or op.overloadpacket in _UPDATING_UNANNOUNCED) and native.has_kernel(op, _IMPLICIT):
-            return op._op_dk(_IMPLICIT, *args, **kwargs)
+            return torch_compat.kernel_at(op, _IMPLICIT)(*args, **kwargs)
         if op.is_view and torch.is_inference_mode_enabled():
             with buffers.viewing(args[0]):
                 return handler(op, args, kwargs)
@@ -52,7 +52,7 @@ def _handling(handler: wrappers.Handler) -> wrappers.Handler:
 
 def on_window(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     first = args[0] if args else None
-    if isinstance(first, Window):
+    if isinstance(first, OffsetView):
         if op in (aten.view.dtype, aten.view_as_complex.default):
             return reinterpreted(op, *args)
         if op is aten._neg_view.default:
@@ -64,7 +64,7 @@ def on_window(op: OpOverload, args: tuple, kwargs: dict) -> Any:
             if op.overloadpacket is aten.set_:
                 raise NotImplementedError("DirectML cannot rebind a view that starts inside its buffer: clone() it.")
             view = op(_stand_in(first), *args[1:], **kwargs)
-            first.become(wrappers.window(first.root, view.shape, view.stride(), view.storage_offset()))
+            first.become(wrappers.offset_view(first.root, view.shape, view.stride(), view.storage_offset()))
             return first
         elif op is aten.as_strided_scatter.default:  # Its offset counts from the start of the buffer.
             return wrappers.scatter_strided(first, *args[1:])
@@ -76,11 +76,11 @@ def on_window(op: OpOverload, args: tuple, kwargs: dict) -> Any:
 def _on_copies(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     """Run an operator on plain copies of its wrapped operands, and write back those that it changes."""
     copies: dict[int, Tensor] = {}
-    if op in _OVERWRITING and isinstance(args[0], Window) and not any(x is args[0] for x in args[1:]):
+    if op in _OVERWRITING and isinstance(args[0], OffsetView) and not any(x is args[0] for x in args[1:]):
         copies[id(args[0])] = buffers.allocate(
             args[0].shape, layout.packed(args[0].shape), args[0].dtype, args[0].device
         )
-    elif op in _DRAWING and isinstance(x := args[0], Window):
+    elif op in _DRAWING and isinstance(x := args[0], OffsetView):
         copies[id(x)] = buffers.allocate(x.shape, layout.compact(x.shape, x.stride()), x.dtype, x.device)
 
     def read(x: Any) -> Any:
@@ -102,26 +102,28 @@ def redispatch(op: OpOverload, args: tuple, kwargs: dict) -> Any:
 
 def on_hosted(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     """Inside `__torch_dispatch__` torch stops resolving lazy conjugates, on which the CPU's complex kernels rely."""
-    exclude = torch._C._SetExcludeDispatchKeyGuard
+    exclude = torch_compat.excluding_key
     with exclude(native.Key.Conjugate, False), exclude(native.Key.Negative, False):
         return _on_hosted(op, args, kwargs)
 
 
 def _on_pairs(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     """What a spectrum can do without leaving the adapter: views, its magnitude, and reading its parts."""
-    first, hosted = args[0], [x for x in fallback.tensors((args, kwargs)) if isinstance(x, Hosted)]
+    first, hosted = args[0], [x for x in fallback.tensors((args, kwargs)) if isinstance(x, HostTensor)]
     if not all(map(spectra.is_on_device, hosted)) or op in _REINTERPRETING:
         return NotImplemented
-    if isinstance(first, Hosted) and (op.is_view or op is aten._unsafe_view.default):
+    if isinstance(first, HostTensor) and (op.is_view or op is aten._unsafe_view.default):
         return fallback.each(first.pairs.hosted, op(_stand_in(first), *args[1:], **kwargs))
-    if isinstance(first, Hosted) and op in (aten.transpose_.default, aten.squeeze_.dim):
+    if isinstance(first, HostTensor) and op in (aten.transpose_.default, aten.squeeze_.dim):
         first.become(first.pairs.hosted(op(_stand_in(first), *args[1:])))
         return first
     if op is aten.abs.default and first.is_complex():
         a, b = (first.pairs.read(first, part).abs() for part in (0, 1))
         larger, smaller = torch.maximum(a, b), torch.minimum(a, b)
         return larger * (1 + torch.where(smaller < larger, smaller / larger, 1.0).square()).sqrt()
-    if any(x.is_complex() for x in hosted) or any(isinstance(x, Hosted) for x in fallback.written(op, args, kwargs)):
+    if any(x.is_complex() for x in hosted) or any(
+        isinstance(x, HostTensor) for x in fallback.written(op, args, kwargs)
+    ):
         return NotImplemented
     return _on_copies(op, args, kwargs)
 
@@ -130,17 +132,17 @@ def _on_hosted(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     first = args[0] if args else None
     if args and (result := _on_pairs(op, args, kwargs)) is not NotImplemented:
         return result
-    if isinstance(first, Hosted):
+    if isinstance(first, HostTensor):
         if op.is_view or op is aten._unsafe_view.default:
             return fallback.each(lambda view: _wrap(view, first), op(first.host, *args[1:], **kwargs))
         if torch.Tag.inplace_view in op.tags:
-            first.become(wrappers.hosted(op(first.host, *args[1:], **kwargs), first.device, first.origin))
+            first.become(wrappers.host_tensor(op(first.host, *args[1:], **kwargs), first.device, first.origin))
             return first
         if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
             return op(transfer.download(first), **kwargs)
     if op is aten.copy_.default and args[0].is_cpu:
         return args[0].copy_(transfer.download(args[1]))
-    hosted = [x for x in fallback.tensors((args, kwargs)) if isinstance(x, Hosted)]
+    hosted = [x for x in fallback.tensors((args, kwargs)) if isinstance(x, HostTensor)]
     dtype = next((x.dtype for x in hosted if x.dtype not in dtypes.HELD), None)
     if dtype is None:  # The real part of a complex tensor, or a view as another dtype.
         start, result = time.perf_counter(), _on_copies(op, args, kwargs)
@@ -150,10 +152,10 @@ def _on_hosted(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     return fallback.on_cpu(op, args, kwargs, f"DirectML has no {str(dtype).removeprefix('torch.')}")
 
 
-def _wrap(view: Tensor, base: Hosted) -> Tensor:
+def _wrap(view: Tensor, base: HostTensor) -> Tensor:
     """A view stays on the host with its base, so that writes reach it, unless the dtype policy converts it."""
     if dtypes.stored(view.dtype, base.device) is view.dtype:
-        return wrappers.hosted(view, base.device, base.origin)
+        return wrappers.host_tensor(view, base.device, base.origin)
     base.refresh()
     return transfer.upload(view, base.device)
 
@@ -166,9 +168,9 @@ def reinterpreted(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
         if op is aten.view.dtype:
             dtypes.require_own_bits(x, *args)
         staging = torch.empty_like(x, device="cpu")
-        return _wrap(op(staging, *args), wrappers.hosted(staging, x.device, (x.detach(), staging)))
+        return _wrap(op(staging, *args), wrappers.host_tensor(staging, x.device, (x.detach(), staging)))
 
 
 def install() -> None:
-    Window.handler = _handling(on_window)
-    Hosted.handler = _handling(on_hosted)
+    OffsetView.handler = _handling(on_window)
+    HostTensor.handler = _handling(on_hosted)

@@ -10,14 +10,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.dispatch import fallback
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import checks
+from keras_dml.torch_compat import OpOverload
 
 
 class _Thread(threading.local):
@@ -48,7 +48,7 @@ def around(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_internal() -> bool:
     """Whether the write is part of a backward pass, or of a kernel."""
-    if torch._C._current_graph_task_id() >= 0:
+    if torch_compat.is_in_backward():
         return True
     callers = traceback.walk_stack(sys._getframe(1))  # With its own frame, this would be a cycle that holds tensors.
     return any(str(frame.f_globals.get("__name__")).startswith("keras_dml.ops.") for frame, _ in callers)
@@ -59,4 +59,4 @@ def _may_last(x: Tensor) -> bool:
     blank = _thread.blank
     if not native.is_dml(x) or (blank and blank[0]() is x and blank[1] == checks.count()):
         return False
-    return (x if x._base is None else x._base).grad_fn is None
+    return torch_compat.base_of(x).grad_fn is None

@@ -7,12 +7,11 @@ from typing import Any
 
 import keras
 import torch
-from torch.autograd import forward_ad
 
-from keras_dml import patching
+from keras_dml import patching, torch_compat
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches import versions
 from keras_dml.patching import Decorated, Function
-from keras_dml.runtime.adapters import DEVICE_TYPE
 
 core: Any = versions.backend_module("core")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -27,7 +26,7 @@ def on_adapter() -> bool:
 
 def is_open() -> bool:
     """Under `torch.func` and forward differentiation a tensor carries more, which only torch's operators keep."""
-    return on_adapter() and not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
+    return on_adapter() and not torch_compat.is_transforming()
 
 
 def fast_path(owner: Any, name: str, why: str, under_vmap: bool = False) -> Callable[[Decorated], Decorated]:

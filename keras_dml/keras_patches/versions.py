@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from keras_dml import patching, reporting
-from keras_dml.runtime.adapters import DeviceError
+from keras_dml.engines.base import DeviceError
 
 SUPPORTED = [(3, minor) for minor in range(12, 17)]
 # The methods of `trainer_class()` that run steps.

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops import reusing
@@ -16,6 +15,7 @@ from keras_dml.ops.reusing import add, mul
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors.constants import Number
+from keras_dml.torch_compat import OpOverload
 
 _leaky_relu, _gelu = primitive(aten.leaky_relu.out), primitive(aten.gelu.out)
 _GELU_SCALE, _GELU_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops import division
 from keras_dml.ops.elementwise import (
@@ -25,7 +26,7 @@ from keras_dml.ops.elementwise import (
 from keras_dml.ops.transcendental import signbit
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import layout, memory
+from keras_dml.tensors import memory
 from keras_dml.tensors.constants import Number
 
 _pow = primitive(aten.pow.Tensor_Tensor_out)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.dispatch import fallback
 from keras_dml.dispatch.registry import kernel
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
+from keras_dml.torch_compat import OpOverload
 
 
 def _then_copied(functional: OpOverload, names: list[str]) -> Callable[..., Any]:
@@ -54,7 +55,7 @@ def argsort(x: Tensor, *, stable: bool, dim: int = -1, descending: bool = False)
 
 @kernel(aten.narrow_copy.default, raw=True, note="A view and a copy.")
 def narrow_copy(*args: Any) -> Tensor:
-    return aten.narrow_copy.default._op_dk(native.Key.CompositeExplicitAutogradNonFunctional, *args)
+    return torch_compat.kernel_at(aten.narrow_copy.default, native.Key.CompositeExplicitAutogradNonFunctional)(*args)
 
 
 @kernel(aten.norm.ScalarOpt_dim, note="As linalg_vector_norm.")

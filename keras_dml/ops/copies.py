@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.ops.elementwise import cast
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, constants, dtypes, layout, memory, transfer
+from keras_dml.tensors import buffers, constants, dtypes, memory, transfer
 from keras_dml.tensors.constants import Number
 
 

@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops import bounds, idioms
 from keras_dml.ops.elementwise import Operand, apply, cast, computing, follow, in_float32, operand, promote
@@ -46,7 +47,7 @@ def rough(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 
 def is_rough() -> bool:
     """A gradient is rough too. A forward pass that is repeated during the backward one has gradients enabled."""
-    return _thread.is_rough or (torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled())
+    return _thread.is_rough or (torch_compat.is_in_backward() and not torch.is_grad_enabled())
 
 
 def quotient(a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import layout, torch_compat
 from keras_dml.dispatch import fallback
 from keras_dml.ops import idioms, rounding
 from keras_dml.ops.idioms import SMALL
 from keras_dml.runtime import adapters
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, dtypes, layout, memory, wrappers
+from keras_dml.tensors import buffers, constants, dtypes, memory, wrappers
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
 
@@ -189,7 +190,7 @@ def binary(run: Callable[..., Any], a: Operand, b: Operand, dtype: torch.dtype, 
     elif work is not dtype:
         a, b = _wrapped(a, dtype), _wrapped(b, dtype)
     result = apply(run, operand(a, work, device), operand(b, work, device))
-    if not is_exact and torch._C._current_graph_task_id() >= 0:
+    if not is_exact and torch_compat.is_in_backward():
         result = overflowing(result)  # Loss scaling must see an overflow, whatever a driver does in one kernel.
     return cast(result, dtype)
 

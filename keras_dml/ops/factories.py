@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from keras_dml.dispatch.registry import kernel
+from keras_dml.layout import packed
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, dtypes, transfer, wrappers
 from keras_dml.tensors.constants import Number
-from keras_dml.tensors.layout import packed
+from keras_dml.torch_compat import OpOverload
 
 
 @kernel(aten.empty_strided.default, raw=True)
@@ -22,7 +22,7 @@ def empty_strided(
     device = transfer.checked(device)
     dtype = dtypes.stored(dtype or torch.get_default_dtype(), device)
     if dtype not in dtypes.HELD or min((*size, *stride), default=0) < 0 or len(size) != len(stride):
-        return wrappers.hosted(torch.empty_strided(size, stride, dtype=dtype, device="cpu"), device)
+        return wrappers.host_tensor(torch.empty_strided(size, stride, dtype=dtype, device="cpu"), device)
     return buffers.allocate(size, stride, dtype, device)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops.elementwise import FLOATS
 from keras_dml.ops.indexing import take
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import constants, layout
+from keras_dml.tensors import constants
 
 _MAX_COMPARISONS = 1 << 24
 _EXPONENTS = range(-126, 127)  # Of the powers of two that float32 holds, with their reciprocals.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, layout
+from keras_dml.tensors import buffers, constants
 
 SMALL = 1 << 18  # Up to this many elements, an operator costs its dispatch and no more.
 _ADD, _MUL, _DIV, _ABS, _ROUND = aten.add.out, aten.mul.out, aten.div.out, aten.abs.out, aten.round.out

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import bounds
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, layout, memory, transfer, wrappers
+from keras_dml.tensors import buffers, constants, memory, transfer, wrappers
 from keras_dml.tensors.buffers import restride
 
 _gather = primitive(aten.gather.out)

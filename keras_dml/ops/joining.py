@@ -7,13 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from keras_dml import layout, torch_compat
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops.elementwise import cast, constant, select
 from keras_dml.ops.indexing import take
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, layout, memory, transfer, wrappers
+from keras_dml.tensors import buffers, constants, memory, transfer, wrappers
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
 
@@ -68,7 +69,7 @@ def constant_pad(x: Tensor, pad: list[int], value: Number = 0) -> Tensor:
             result = result.narrow(axis, max(-before, 0), length)
     amounts = [(max(before, 0), max(after, 0)) for before, after in amounts]
     if not any(map(any, amounts)):
-        return result.read() if isinstance(result, wrappers.Window) else result.clone()
+        return result.read() if isinstance(result, wrappers.OffsetView) else result.clone()
     result = cast(result, x.dtype)
     is_zero = value == 0 and math.copysign(1, value.real) > 0
     if x.dtype.is_floating_point and x.dtype.itemsize < 8 and x.dim() <= layout.MAX_RANK and is_zero:
@@ -146,9 +147,13 @@ kernel(aten.tril.default)(_triangle(upper=False))
 
 @kernel(aten.pixel_shuffle.default, note="A permuted copy.")
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    return aten.pixel_shuffle.default._op_dk(native.Key.CompositeExplicitAutogradNonFunctional, x, factor)
+    return torch_compat.kernel_at(aten.pixel_shuffle.default, native.Key.CompositeExplicitAutogradNonFunctional)(
+        x, factor
+    )
 
 
 @kernel(aten.pixel_unshuffle.default, note="A permuted copy.")
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
-    return aten.pixel_unshuffle.default._op_dk(native.Key.CompositeExplicitAutogradNonFunctional, x, factor)
+    return torch_compat.kernel_at(aten.pixel_unshuffle.default, native.Key.CompositeExplicitAutogradNonFunctional)(
+        x, factor
+    )

@@ -1,12 +1,11 @@
 """The `_foreach_*` operators, with which torch's optimizers and gradient clipping work on many tensors."""
 
-import functools
-
+from keras_dml import torch_compat
 from keras_dml.dispatch.registry import aten_operators, kernel
 from keras_dml.ops.division import rough
 from keras_dml.runtime import native
 
 for _op in aten_operators():
-    if _op.name().startswith("aten::_foreach_") and not _op._overloadname.endswith("out"):
-        _loop = functools.partial(_op._op_dk, native.serving_key(_op, native.Key.CPU))
+    if _op.name().startswith("aten::_foreach_") and not torch_compat.overload_name(_op).endswith("out"):
+        _loop = torch_compat.kernel_at(_op, native.serving_key(_op, native.Key.CPU))
         kernel(_op, raw=True, note="A loop over the tensors.")(rough(_loop))

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
+from keras_dml.layout import Shape
 from keras_dml.ops import reusing
 from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import FLOATS, cast, computing
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, layout, memory, wrappers
+from keras_dml.tensors import buffers, constants, memory, wrappers
 from keras_dml.tensors.buffers import restride
-from keras_dml.tensors.layout import Shape
 
 _inference = primitive(aten.native_batch_norm.default)
 Gradients = tuple[Tensor | None, ...]

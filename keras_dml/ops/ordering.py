@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops.elementwise import apply, cast, computing, constant, lesser, select
 from keras_dml.ops.indexing import in_three, pick
@@ -13,7 +14,7 @@ from keras_dml.ops.reductions import largest_number, reversed_order
 from keras_dml.ops.wide import comparable
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, layout
+from keras_dml.tensors import buffers
 
 _argmax, _topk = primitive(aten.argmax.out), primitive(aten.topk.values)
 

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
+from keras_dml.layout import Shape
 from keras_dml.ops import division
 from keras_dml.ops.elementwise import FLOATS, SMALL, cast, computing, in_float32, sum_into
 from keras_dml.ops.indexing import in_three
 from keras_dml.ops.wide import comparable
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, layout, memory
+from keras_dml.tensors import buffers, constants, memory
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
-from keras_dml.tensors.layout import Shape
 
 Dims = Sequence[int] | int | None
 _FEW_ROWS = 256

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops.elementwise import in_float32
@@ -18,6 +17,7 @@ from keras_dml.ops.indexing import take
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import constants
+from keras_dml.torch_compat import OpOverload
 
 
 class Map(NamedTuple):

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from keras_dml.dispatch.registry import shortcut
 from keras_dml.ops.elementwise import SMALL, Operand, apply, operand
 from keras_dml.runtime.native import aten, primitive
+from keras_dml.torch_compat import OpOverload
 
 
 def _reusing(op: OpOverload, into: OpOverload) -> Callable[..., Tensor]:

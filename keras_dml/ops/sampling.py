@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import layout, torch_compat
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops import bounds, generator
 from keras_dml.ops.elementwise import FLOATS
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import draws, layout, transfer
+from keras_dml.tensors import draws, transfer
+from keras_dml.torch_compat import OpOverload
 
 _NOTE = "The CPU's draws, uploaded."
 _MAX_COMPARISONS = 1 << 26
@@ -145,5 +146,5 @@ def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
 @kernel(aten.dropout_.default, differentiable=True, note="As native_dropout.")
 def dropout_(x: Tensor, rate: float, training: bool) -> Tensor:
     if not (training and 0 < rate < 1 and x.numel() and x.dtype in FLOATS):
-        return aten.dropout_.default._op_dk(native.Key.CompositeImplicitAutograd, x, rate, training)
+        return torch_compat.kernel_at(aten.dropout_.default, native.Key.CompositeImplicitAutograd)(x, rate, training)
     return x.mul_(_factors(x, rate).to(x.dtype))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import bounds
 from keras_dml.ops.elementwise import Operand, cast, constant
@@ -12,7 +13,7 @@ from keras_dml.ops.segments import summed_rows
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, constants, layout, memory, transfer, wrappers
+from keras_dml.tensors import buffers, constants, memory, transfer, wrappers
 from keras_dml.tensors.constants import Number
 
 

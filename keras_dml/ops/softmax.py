@@ -5,13 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import reusing
 from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import constant, in_float32
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, layout, memory, wrappers
+from keras_dml.tensors import buffers, memory, wrappers
 
 _softmax, _log_softmax = primitive(aten._softmax.out), primitive(aten._log_softmax.out)
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import layout, torch_compat
 from keras_dml.dispatch import wrapper_handlers
 from keras_dml.dispatch.registry import kernel
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, layout, wrappers
+from keras_dml.tensors import buffers, wrappers
+from keras_dml.torch_compat import OpOverload
 
 
 @kernel(aten.as_strided.default, raw=True)
@@ -47,7 +48,7 @@ def negated_view(x: Tensor) -> Tensor:
 
 def _composite(op: OpOverload) -> Callable[..., Any]:
     key = native.Key.CompositeExplicitAutograd
-    return lambda *args: op._op_dk(key, *args)
+    return lambda *args: torch_compat.kernel_at(op, key)(*args)
 
 
 for _op in (aten.split.Tensor, aten.split_with_sizes.default):

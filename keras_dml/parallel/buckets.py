@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keras_dml.compiler.executors import trial
 from keras_dml.compiler.graph import ON_HOST
+from keras_dml.executors.validation import trial
 from keras_dml.parallel import job
 from keras_dml.runtime import native
 from keras_dml.tensors import buffers, checks, memory
@@ -35,7 +35,7 @@ def _send(bucket: Tensor, check: int, *, turn: Tensor) -> None:
         _purpose = _purposes.get(check, GRADIENTS)
         counts[_purpose] += 1
         job.gather(f"{_purpose} (set {check:x})", None)
-    with job.waiting(_purpose), native.aside():
+    with job.waiting(_purpose), native.raw_mode():
         host = memory.fetch(bucket) if native.is_dml(bucket) else bucket
         _pending.append((host, dist.all_reduce(host, async_op=True)))
 
@@ -44,7 +44,7 @@ def _receive(*, out: Tensor, turn: Tensor) -> None:
     if trial.is_rehearsing():
         return
     host, work = _pending.popleft()
-    with job.waiting(_purpose), native.aside():
+    with job.waiting(_purpose), native.raw_mode():
         job.finish(work)
         if host is not out:
             buffers.copy_from(host, out)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
+from keras_dml.torch_compat import pytree
 
 # A group's methods that write to their first argument. None writes to another.
 _WRITES = """allreduce allreduce_coalesced broadcast reduce allgather allgather_coalesced _allgather_base gather scatter
@@ -52,11 +52,14 @@ def _staged(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
     def on_host(pairs: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
         if not native.is_dml(x):
             return x
-        if listener := native.thread.listener:
-            listener.refuse("it calls torch.distributed")
+        if tracer := native.thread.tracer:
+            tracer.refuse("it calls torch.distributed")
         pairs.append((x, x.detach().cpu().contiguous()))
         return pairs[-1][1]
 
-    given = [tree_map_only(Tensor, functools.partial(on_host, pairs), x) for pairs, x in zip(copies, args, strict=True)]
+    given = [
+        pytree.tree_map_only(Tensor, functools.partial(on_host, pairs), x)
+        for pairs, x in zip(copies, args, strict=True)
+    ]
     work = original(group, *given, **kwargs)
     return _Work(work, [] if original.__name__ == "send" else copies[0]) if any(copies) else work

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from keras_dml.parallel import buckets, job
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
+from keras_dml.torch_compat import pytree
 
 _WHY = "torch's reducer cannot serve an adapter."
 
@@ -80,13 +80,13 @@ def _init(original: Function, self: Any, module: torch.nn.Module, *args: Any, **
 def _forward(original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(self.reducer, _Reducer):
         return original(self, *args, **kwargs)
-    if listener := native.thread.listener:
-        listener.refuse("it uses DistributedDataParallel")
+    if tracer := native.thread.tracer:
+        tracer.refuse("it uses DistributedDataParallel")
     if torch.is_grad_enabled():
         self.reducer.prepare(self.require_backward_grad_sync)
         if self.reducer.is_due and self.broadcast_buffers:
             buckets.broadcast([x.data for x in self.module.buffers()], self.process_group)
-    args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.device) if self.device_ids else x, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.to(self.device) if self.device_ids else x, (args, kwargs))
     return self.module(*args, **kwargs)
 
 

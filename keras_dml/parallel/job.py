@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from keras_dml import environment
 from keras_dml.patching import Function, apply, patch, replace
-from keras_dml.runtime import adapters
 from keras_dml.runtime.errors import WorkerError
 
 Value = TypeVar("Value")
@@ -30,7 +30,7 @@ local_store: Path | None = None  # Where the workers of `run --workers` meet.
 
 
 def timeout() -> datetime.timedelta:
-    text = adapters.unquote(os.environ.get(VARIABLE, "")) or str(_PATIENCE)
+    text = environment.read(VARIABLE) or str(_PATIENCE)
     with contextlib.suppress(ValueError, OverflowError):
         if 0 < float(text) < math.inf:
             return datetime.timedelta(seconds=float(text))
@@ -38,11 +38,13 @@ def timeout() -> datetime.timedelta:
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(adapters.unquote(os.environ.get("WORLD_SIZE", "1")))
+    return (
+        dist.get_world_size() if dist.is_initialized() else int(environment.unquote(os.environ.get("WORLD_SIZE", "1")))
+    )
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(adapters.unquote(os.environ.get("RANK", "0")))
+    return dist.get_rank() if dist.is_initialized() else int(environment.unquote(os.environ.get("RANK", "0")))
 
 
 def join() -> None:
@@ -50,7 +52,7 @@ def join() -> None:
     is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
     if size() > 1 and not dist.is_initialized() and not is_importing:
         for name in {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} & set(os.environ):
-            os.environ[name] = adapters.unquote(os.environ[name])
+            os.environ[name] = environment.unquote(os.environ[name])
         if not local_store and (address := _address_facing(os.environ.get("MASTER_ADDR", ""))):
             listen_on(address)
         with waiting("start"):

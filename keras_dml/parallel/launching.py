@@ -11,8 +11,8 @@ from pathlib import Path
 import torch.multiprocessing
 
 from keras_dml import parallel
+from keras_dml.engines.base import DeviceError
 from keras_dml.parallel import job
-from keras_dml.runtime import adapters
 
 
 def store_folder() -> tempfile.TemporaryDirectory[str]:
@@ -24,7 +24,7 @@ def store_folder() -> tempfile.TemporaryDirectory[str]:
         if parent and parent.isascii():
             with contextlib.suppress(OSError):
                 return tempfile.TemporaryDirectory(prefix="keras-dml-", dir=parent, ignore_cleanup_errors=True)
-    raise adapters.DeviceError(
+    raise DeviceError(
         f"The workers meet through a file, and torch cannot open one in {usual}, whose path is not ASCII. Set TEMP and "
         "TMP to a folder such as C:\\Temp."
     )

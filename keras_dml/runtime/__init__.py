@@ -1,1 +1,1 @@
-"""The adapters, and the calls into torch-directml with their errors and memory. This file imports nothing."""
+"""What all engines share: choosing an adapter, running a kernel, and errors. This file imports nothing."""

@@ -1,44 +1,26 @@
-"""Lists the DirectML adapters and their capabilities. The only importer of torch_directml."""
+"""Lists the DirectML adapters and their capabilities."""
 
 from __future__ import annotations
 
 import functools
 import os
-import platform
-import re
 import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from keras_dml import software
-from keras_dml.runtime import dxcore, hresults
+from keras_dml import engines, environment, software
+from keras_dml.d3d12 import dxcore
+from keras_dml.engines.base import DEVICE_TYPE, DeviceError, Engine, NoAdapterError
 
 if TYPE_CHECKING:
     import torch
 
-DEVICE_TYPE = "privateuseone"
-VARIABLE, TILED = "KERAS_DML_DEVICE", "KERAS_DML_TILED"
-# Every call into torch-directml holds it: a cached DirectML operator holds its bindings, so two must not run at once.
-LOCK = threading.RLock()
-WINDOWS_BUILD = 19041  # The first with DXCore, through which torch-directml finds adapters.
-WINDOWS = f"Windows 10 version 2004 (build {WINDOWS_BUILD}) or later"
+VARIABLE = "KERAS_DML_DEVICE"
 BASIC_RENDER = "Windows's Basic Render Driver, which is no GPU: it computes on the processor, slowly"
 COMPUTE_ONLY = "a compute-only device, such as an NPU"
 _UNOPENED = "(cannot be opened)"
 _faults: dict[int, str] = {}
-#: The system's memory budget for each adapter when it was opened, from which its pool has its limit.
-first_budgets: list[int | None] = []
-
-
-class DeviceError(RuntimeError, ValueError):
-    """The device asked for cannot be used. The message lists the adapters, or names the remedy."""
-
-
-class NoAdapterError(DeviceError):
-    """This machine offers no adapter at all, or the one asked for cannot be opened."""
 
 
 @dataclass(frozen=True)
@@ -102,29 +84,19 @@ def require() -> tuple[str, ...]:
 @functools.cache
 def _names() -> tuple[str, ...]:
     """An adapter that cannot be opened keeps its index. If none can, the next call tries again."""
-    directml = native()
-    found, faults = [], {}
-    for index in range(directml.device_count()):
-        try:  # Asking for an adapter's name opens it, and makes its first tensors.
-            found.append(directml.device_name(index).split("\0")[0].strip())
-        except (MemoryError, RuntimeError, UnicodeDecodeError) as error:
+    engine = _engine()
+    found = []
+    faults = {}
+    for index in range(engine.adapter_count()):
+        try:
+            found.append(engine.open(index))
+        except NoAdapterError as error:
             found.append(_UNOPENED)
-            faults[index] = f"Adapter {index} cannot be opened{_cause_and_remedy(error)}"
+            faults[index] = str(error)
     if faults and len(faults) == len(found):
         raise NoAdapterError(" ".join(faults.values()))
     _faults.update(faults)
-    first_budgets[:] = [dxcore.facts(name).budget for name in found]
     return tuple(found)
-
-
-def _cause_and_remedy(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return (
-            ", as it has too little free memory: torch-directml needs more than 225 MiB. Close other programs that use "
-            "the GPU, and start again."
-        )
-    untiled = f", or set {TILED}=0, since some drivers fail with tiled resources" if allows_tiled_resources() else ""
-    return f" ({hresults.read(error)[1]}). Update its driver{untiled}. `python -m keras_dml doctor` examines it."
 
 
 def fault(index: int) -> str | None:
@@ -139,19 +111,18 @@ def describe(names: Sequence[str]) -> str:
 
 
 def device(index: int) -> torch.device:
-    """The torch device of an adapter. torch-directml segfaults on an index that does not exist."""
+    """The torch device of an adapter that exists and is open. An engine may segfault on any other."""
     if not 0 <= index < len(require()):
         raise DeviceError(f"There is no adapter {index}. {describe(names())}")
     if index in _faults:
         raise NoAdapterError(_faults[index])
-    return native().device(index)
+    return sys.modules["torch"].device(DEVICE_TYPE, index)
 
 
 @functools.cache
 def has_float64(index: int) -> bool:
     """Whether an adapter's shaders can compute in float64."""
-    device(index)  # The query segfaults on an adapter that has not been opened.
-    return bool(native().has_float64_support(index))
+    return engines.current().has_float64(device(index).index)
 
 
 def is_basic_render(index: int) -> bool:
@@ -170,11 +141,11 @@ def best() -> int:
         remedy = "Install the GPU maker's current driver, or choose 'cpu', or try that device by its index."
         words = [*_faults.values(), f"There is no GPU to choose, only {COMPUTE_ONLY}.", remedy, describe(names())]
         raise DeviceError(" ".join(words))
-    return found[int(rank) % len(found) if (rank := unquote(os.environ.get("LOCAL_RANK", ""))).isdecimal() else 0]
+    return found[int(rank) % len(found) if (rank := environment.read("LOCAL_RANK")).isdecimal() else 0]
 
 
 def gpus() -> list[int]:
-    """The indices of the adapters that are worth using. torch-directml has the system sort them by performance."""
+    """The indices of the adapters that are worth using. The system sorts them by performance."""
     indices = [index for index in range(len(require())) if not (fault(index) or is_compute_only(index))]
     return [index for index in indices if not is_basic_render(index)] or indices[:1]
 
@@ -189,63 +160,17 @@ def load_software() -> None:
 
 def variable() -> str:
     """The value of KERAS_DML_DEVICE, or "" if it is unset."""
-    return unquote(os.environ.get(VARIABLE, ""))
+    return environment.read(VARIABLE)
 
 
-def allows_tiled_resources() -> bool:
-    """What KERAS_DML_TILED says. Without them, torch-directml uses its other allocator."""
-    text = unquote(os.environ.get(TILED, ""))
-    if text.lower() not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
-        raise DeviceError(f"{TILED} is {text!r}. Set it to 0 to do without tiled resources, or to 1, or unset it.")
-    return text.lower() not in ("0", "off", "false", "no")
+def choices_for(device: torch.device) -> list[str]:
+    """What another process must give `use_device`, in turn, to have the same device."""
+    return [*["software"] * software.is_loaded(), str(device)]
 
 
-def unquote(text: str) -> str:
-    """cmd's `set` keeps quotes and trailing spaces in a value."""
-    return text.strip("\"' \t\r\n\0")
-
-
-@functools.cache
-def native() -> ModuleType:
-    """The loaded torch_directml module."""
+def _engine() -> Engine:
     if sys.platform != "win32" and not (software.is_loaded() or software.system_provides_directx()):
         if variable().lower() != "software":
-            raise NoAdapterError(_missing_directx())
+            raise NoAdapterError(dxcore.missing())
         load_software()
-    _normalize_visible_devices()
-    try:
-        import torch_directml
-    except (ImportError, OSError) as error:
-        if "libd3d12.so" in str(error) or "libdxcore.so" in str(error):
-            raise NoAdapterError(_missing_directx()) from error
-        raise NoAdapterError(
-            f"torch-directml cannot be loaded: {error}. It needs {WINDOWS}, or WSL 2, and torch 2.4.1. "
-            "Reinstall both with `pip install --force-reinstall torch-directml==0.2.5.dev240914`."
-        ) from error
-    if not allows_tiled_resources():
-        torch_directml.disable_tiled_resources(True)
-    return torch_directml
-
-
-def _missing_directx() -> str:
-    if "microsoft" in platform.release().lower():
-        return (
-            "DirectML found no adapter, because WSL's libd3d12.so and libdxcore.so cannot be loaded. In Windows, "
-            "update the GPU's driver and run `wsl --update` (WSL 2 is needed); then check that /usr/lib/wsl/lib "
-            "is on LD_LIBRARY_PATH. Without a GPU, choose 'software' or 'cpu'."
-        )
-    return (
-        "DirectML found no adapter: it reaches GPUs only on Windows and in WSL 2, which provides libd3d12.so. "
-        "Choose 'software' to try DirectML without a GPU, or 'cpu'."
-    )
-
-
-def _normalize_visible_devices() -> None:
-    """torch-directml drops an entry that no comma follows, and shows every adapter if it cannot read the list."""
-    text = os.environ.get("DML_VISIBLE_DEVICES")
-    if text is None:
-        return
-    entries = [entry for entry in map(unquote, text.split(",")) if entry]
-    if not all(re.fullmatch(r"-1|[0-9]{1,9}", entry) for entry in entries):
-        raise DeviceError(f"DML_VISIBLE_DEVICES={text} is not a list of indices. Write 1 or 0,2, or -1 for none.")
-    os.environ["DML_VISIBLE_DEVICES"] = "".join(f"{entry}," for entry in entries)
+    return engines.current()

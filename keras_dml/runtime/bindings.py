@@ -5,15 +5,15 @@ only while BackendSelect, where our entry for a primitive stands, is switched of
 that is not known to do without them gets it back while it runs.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.runtime import native
 from keras_dml.runtime.native import DML, Key, aten
+from keras_dml.torch_compat import OpOverload
 
 _BINDINGS: dict[OpOverload, Callable[..., Any]] = {
     **{
@@ -32,7 +32,7 @@ _BINDINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.native_batch_norm.default: torch.native_batch_norm,
 }
 _WITHOUT_FACTORIES = (aten.empty_strided.default, aten._reshape_alias.default)
-_SKIPPED = torch._C.DispatchKeySet(Key.BackendSelect).add(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
+_SKIPPED = torch_compat.DispatchKeySet(Key.BackendSelect).add(torch_compat.parse_key("AutocastPrivateUse1"))
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 
 
@@ -46,11 +46,11 @@ def caller(op: OpOverload) -> Callable[..., Any]:
         return through(native.execute, op)
     if op in _BINDINGS:
         return _BINDINGS[op]
-    return functools.partial(op._op_dk, DML) if op in _WITHOUT_FACTORIES else through(_directly, op)
+    return torch_compat.kernel_at(op, DML) if op in _WITHOUT_FACTORIES else through(_directly, op)
 
 
 def _directly(op: OpOverload, args: tuple, kwargs: dict) -> Any:
-    return op._op_dk(DML, *args, **kwargs)
+    return torch_compat.kernel_at(op, DML)(*args, **kwargs)
 
 
 def through(run: native.Runner, op: OpOverload) -> Callable[..., Any]:

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 
-from keras_dml import reporting
+from keras_dml import environment, reporting
+from keras_dml.engines.base import DeviceError
 from keras_dml.runtime import adapters
-from keras_dml.runtime.adapters import Adapter, DeviceError
+from keras_dml.runtime.adapters import Adapter
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +28,7 @@ def normalize(choice: Choice) -> str:
     """The choice as lower-case text, without quotes or outer spaces."""
     torch = sys.modules.get("torch")
     if isinstance(choice, str) or (torch and isinstance(choice, torch.device)):
-        return adapters.unquote(str(choice)).lower()
+        return environment.unquote(str(choice)).lower()
     if isinstance(choice, Adapter):
         return f"gpu:{choice.index}"
     if isinstance(choice, SupportsIndex) and not isinstance(choice, bool):

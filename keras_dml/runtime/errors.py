@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from keras_dml.runtime import hresults, usage
-from keras_dml.runtime.adapters import DEVICE_TYPE, LOCK
+from keras_dml import engines
+from keras_dml.d3d12 import hresults
+from keras_dml.engines.base import DEVICE_TYPE
+from keras_dml.runtime import usage
+from keras_dml.torch_compat import OpOverload
 
-# torch-directml counts a buffer's bytes in 32 bits, and gives a larger tensor a buffer that is too short.
-MAX_BYTES = (1 << 32) - 256
 _ALLOCATE = torch.ops.aten.empty_strided.default
 _CALL = "<call>"
 
@@ -44,7 +44,7 @@ def translate(error: Exception, device: torch.device | None = None) -> Exception
         return out_of_memory(int(asked[1]) if asked else None, device)
     if kind is hresults.Kind.REMOVED:
         return removed(words)
-    return _failure(Unsupported, f"torch-directml rejects {_CALL}: {words}")
+    return _failure(Unsupported, f"{engines.current().name} rejects {_CALL}: {words}")
 
 
 def explain(
@@ -59,7 +59,7 @@ def explain(
         return error
     device = device or adapter_of(args, kwargs)
     explained = translate(error, device)
-    if isinstance(explained, Unsupported) and device is not None and is_lost(device):
+    if isinstance(explained, Unsupported) and device is not None and engines.current().is_lost(device):
         explained = removed(f"it no longer answers: {hresults.read(error)[1]}")
     if op is _ALLOCATE and not isinstance(explained, DeviceRemovedError):  # Its arguments are always valid.
         explained = out_of_memory(math.prod(args[0]) * kwargs["dtype"].itemsize, device)
@@ -83,7 +83,7 @@ def blame(error: Exception, op: OpOverload | str, args: Sequence[Any], kwargs: M
 def out_of_memory(asked: int | None, device: torch.device | None = None) -> Exception:
     """Scripts that retry with a smaller batch look for the words "out of memory"."""
     index = device.index or 0 if device else None
-    figures, limit = ("", None) if index is None else (usage.summary(index), usage.pool_limit(usage.measure(index)))
+    figures, limit = ("", None) if index is None else (usage.summary(index), usage.limit(index))
     others = "close other programs that use the GPU"
     if limit:
         others += f" and start again: the limit of {usage.in_units(limit)} comes from the budget at the start"
@@ -130,16 +130,3 @@ def _brief(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return f"[{', '.join([*map(_brief, value[:8]), *['...'] * (len(value) > 8)])}]"
     return str(value).removeprefix("torch.")
-
-
-def is_lost(device: torch.device) -> bool:
-    """Whether two numbers fail to come back from the device, for another reason than that it is full."""
-    key, copy = torch._C.DispatchKey.PrivateUse1, torch.ops.aten._copy_from.default
-    try:
-        with LOCK, torch._C._DisableTorchDispatch():
-            sent = torch.tensor([1.0, 2.0], dtype=torch.float32, device="cpu")
-            probe = _ALLOCATE._op_dk(key, (2,), (1,), dtype=sent.dtype, device=device)
-            copy._op_dk(key, sent, probe)
-            return not torch.equal(sent, copy._op_dk(key, probe, torch.zeros_like(sent)))
-    except (RuntimeError, UnicodeDecodeError) as error:
-        return hresults.read(error)[0] is not hresults.Kind.MEMORY

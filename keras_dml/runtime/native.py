@@ -11,13 +11,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import engines, torch_compat
+from keras_dml.d3d12 import hresults
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.runtime import recovery
-from keras_dml.runtime.adapters import DEVICE_TYPE, LOCK
+from keras_dml.torch_compat import OpOverload
 
 aten: Any = torch.ops.aten
-Key = torch._C.DispatchKey
+Key = torch_compat.DispatchKey
 DML = Key.PrivateUse1
 _WIDE = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 PRIMITIVES: set[OpOverload] = set()
@@ -25,7 +27,7 @@ Runner = Callable[[OpOverload, tuple, dict], Any]
 watched: dict[OpOverload, Runner] = {}  # What runs the primitives for which the driver is not taken on trust.
 
 
-class Listener(Protocol):
+class Tracer(Protocol):
     """Hears of all that a thread does on the device while a step is recorded."""
 
     gradients: Any  # A `GradientLog`.
@@ -35,7 +37,7 @@ class Listener(Protocol):
     def uploaded(self, tensor: Tensor) -> None: ...
     def drew(self, tensor: Tensor, draw: Any, before: bytes) -> None: ...
     def reading(self, tensor: Tensor) -> None: ...
-    def read_window(self, window: Any) -> Tensor: ...
+    def read_view(self, window: Any) -> Tensor: ...
     def checking(self, status: Tensor) -> None: ...
     def gate(self, device: torch.device) -> Tensor | None: ...
     def rebinding(self, tensor: Tensor, other: Tensor) -> None: ...
@@ -43,7 +45,7 @@ class Listener(Protocol):
 
 
 class _Thread(threading.local):
-    listener: Listener | None = None
+    tracer: Tracer | None = None
 
 
 thread = _Thread()
@@ -59,9 +61,8 @@ def run_kernel(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     if recovery.lost:
         return recovery.execute(op, args, kwargs)
     try:
-        with LOCK:
-            return op._op_dk(DML, *args, **kwargs)
-    except recovery.NATIVE_ERRORS as error:
+        return engines.current().execute(op, args, kwargs)
+    except hresults.ERRORS as error:
         return recovery.execute(op, args, kwargs, error)
 
 
@@ -70,8 +71,8 @@ def primitive(op: OpOverload) -> Callable[..., Any]:
     PRIMITIVES.add(op)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        listener = thread.listener
-        return execute(op, args, kwargs) if listener is None else listener.run(op, args, kwargs)
+        tracer = thread.tracer
+        return execute(op, args, kwargs) if tracer is None else tracer.run(op, args, kwargs)
 
     return run
 
@@ -79,27 +80,22 @@ def primitive(op: OpOverload) -> Callable[..., Any]:
 class unrecorded:
     """A block that is no part of the step being recorded.
 
-    It is no generator: one that a Ctrl-C had left suspended would bring the listener back when it was collected.
+    It is no generator: one that a Ctrl-C had left suspended would bring the tracer back when it was collected.
     """
 
     def __enter__(self) -> None:
-        self._listener = thread.listener
-        thread.listener = None
+        self._listener = thread.tracer
+        thread.tracer = None
 
     def __exit__(self, *_: object) -> None:
-        thread.listener = self._listener
-
-
-def below_autograd() -> Any:
-    """A context for running native kernels, which call back into the dispatcher."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()
+        thread.tracer = self._listener
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[None]:
+def raw_mode() -> Iterator[None]:
     """A block of native calls that nothing sees: no recording, dispatch mode, inference mode or autograd."""
-    normal = torch._C._InferenceMode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
-    with unrecorded(), normal, below_autograd(), torch._C._DisableTorchDispatch():
+    normal = torch_compat.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+    with unrecorded(), normal, torch_compat.below_autograd(), torch_compat.no_dispatch_modes():
         yield
 
 
@@ -109,9 +105,9 @@ def is_dml(x: Any) -> bool:
 
 @functools.cache
 def _tensor_places(op: OpOverload) -> tuple[int, ...]:
-    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+    if torch_compat.allows_numbers_as_tensors(op.overloadpacket.__name__):
         return ()
-    arguments = op._schema.arguments
+    arguments = torch_compat.schema(op).arguments
     return tuple(at for at, each in enumerate(arguments) if str(each.type) == "Tensor" and not each.kwarg_only)
 
 
@@ -128,7 +124,7 @@ def rewrapped(op: OpOverload, args: tuple) -> tuple:
 
 
 def has_kernel(op: OpOverload, key: Any) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+    return bool(torch_compat.has_kernel_at(op.name(), key))
 
 
 _COMPOSITE = (
@@ -145,7 +141,7 @@ def serving_key(op: OpOverload, backend: Any) -> Any:
 
 def call_at(key: Any, op: OpOverload, args: tuple, kwargs: dict) -> Any:
     """Run the kernel that another backend has at a key."""
-    result = op._op_dk(key, *args, **kwargs)
+    result = torch_compat.kernel_at(op, key)(*args, **kwargs)
     if op is aten.mean.out and result is not kwargs["out"]:  # For float16 the CPU swaps `out` for a new tensor.
         return kwargs["out"].copy_(result)
     return result

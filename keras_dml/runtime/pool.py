@@ -1,7 +1,6 @@
-"""Makes the allocator for adapters without tiled resources give memory back.
+"""Keeps freed buffers from filling an adapter whose allocator reuses each only for its own size.
 
-It keeps the 512 buffers that were freed last, and reuses each only for its own size. So a step's pool grows to the sum
-of every size's peak, about twice what is ever in use. Freeing 512 tiny buffers pushes all the others out.
+That is torch-directml's without tiled resources. A step's pool there grows to about twice what is ever in use.
 """
 
 import contextlib
@@ -12,10 +11,9 @@ from collections.abc import Iterator
 
 import torch
 
-from keras_dml.runtime import errors, usage
-from keras_dml.runtime.adapters import LOCK
+from keras_dml import engines
+from keras_dml.runtime import usage
 
-_KEPT = 512
 _INTERVAL = 1 << 30  # In bytes allocated. A shorter one gains little, and buffers are slow to make.
 
 
@@ -37,20 +35,11 @@ def lean(is_lean: bool) -> Iterator[None]:
         thread.lean = before
 
 
-def release(device: torch.device) -> None:
-    """Give back the freed buffers that the queue is done with. The allocator for tiled resources needs no such help."""
-    if usage.measure(device.index or 0)["allocated"] is not None:
-        return
-    allocate, key = torch.ops.aten.empty_strided.default._op_dk, torch._C.DispatchKey.PrivateUse1
-    with LOCK, torch._C._DisableTorchDispatch(), contextlib.suppress(RuntimeError, UnicodeDecodeError):
-        [allocate(key, (1,), (1,), dtype=torch.uint8, device=device) for _ in range(_KEPT)]
-
-
 def drain(device: torch.device) -> None:
     """Give back all freed buffers. One is of no use until the queue has passed it, so the host must wait too."""
     thread.allocated = 0
-    errors.is_lost(device)
-    release(device)
+    engines.current().is_lost(device)
+    engines.current().trim(device)
 
 
 @functools.cache

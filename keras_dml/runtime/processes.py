@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras_dml.runtime.adapters import DeviceError
+from keras_dml.engines.base import DeviceError
 
 _MESSAGE = (
     "A DirectML adapter cannot be used in a process that was forked after it was opened. Start the process with "

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from keras_dml.runtime import errors, pool
-from keras_dml.runtime.adapters import LOCK
+from keras_dml import engines
+from keras_dml.d3d12 import hresults
+from keras_dml.runtime import errors
+from keras_dml.torch_compat import OpOverload
 
-NATIVE_ERRORS = (RuntimeError, UnicodeDecodeError)
 # Makes the error for each adapter that a further call could hang on: after a reset, which on Windows leaves a mutex
 # locked, or after a fork.
 lost: dict[torch.device, Callable[[], Exception]] = {}
@@ -52,7 +52,7 @@ def refuse_if_lost(devices: Iterable[torch.device | None], op: OpOverload | str,
 
 def require_present(device: torch.device, during: str) -> None:
     """Wait for the adapter's work, and raise if the adapter has not survived it."""
-    if device not in lost and errors.is_lost(device):
+    if device not in lost and engines.current().is_lost(device):
         lost[device] = functools.partial(errors.removed, "it no longer answers")
     refuse_if_lost([device], during)
 
@@ -77,12 +77,12 @@ def prepare_retry(
         gc.collect()
         if reclaim := reclaimers.get(device):
             reclaim()
-    errors.is_lost(device)  # It reads back, and so waits for the queue.
+    engines.current().is_lost(device)  # It reads back, and so waits for the queue.
     if tries == 2:
-        pool.release(device)
+        engines.current().trim(device)
 
 
-def execute(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], failure: Exception | None = None) -> Any:
+def execute(op: OpOverload, args: tuple, kwargs: dict, failure: Exception | None = None) -> Any:
     """Run a native kernel with every precaution: once it has failed, or once any adapter is lost."""
     device = errors.adapter_of(args, kwargs)
     refuse_if_lost([device], op, args)
@@ -90,7 +90,6 @@ def execute(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], fail
         prepare_retry(failure, 1, op, args, kwargs, device)
     for tries in itertools.count(1 if failure is None else 2):
         try:
-            with LOCK:
-                return op._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
-        except NATIVE_ERRORS as error:
+            return engines.current().execute(op, args, kwargs)
+        except hresults.ERRORS as error:
             prepare_retry(error, tries, op, args, kwargs, device)

@@ -3,7 +3,16 @@
 It is for trying and testing, and is slower than torch on the CPU. Importing it builds and loads nothing.
 """
 
-from .instruments import Counters, counters, remove_device, reset_peak, set_budget, skip_kernels, take_reports
+from .instruments import (
+    Counters,
+    counters,
+    remove_device,
+    reset_peak,
+    set_budget,
+    skip_kernels,
+    skips_kernels,
+    take_reports,
+)
 from .loader import is_loaded, load, system_provides_directx
 
 __all__ = [
@@ -15,6 +24,7 @@ __all__ = [
     "reset_peak",
     "set_budget",
     "skip_kernels",
+    "skips_kernels",
     "system_provides_directx",
     "take_reports",
 ]

@@ -6,18 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_functorch: Any = torch._C._functorch
+from keras_dml import torch_compat
 
 
 def needs_formula(*grads: Tensor | None) -> bool:
     """Whether a backward pass is itself differentiated, or is given a batch of gradients as by `vectorize=True`."""
-    batched = (_functorch.is_legacy_batchedtensor, _functorch.is_batchedtensor)
-    return torch.is_grad_enabled() or any(test(grad) for grad in grads if grad is not None for test in batched)
-
-
-def version(x: Tensor) -> int:
-    """How many writes to a tensor autograd has counted. It counts none for an inference tensor."""
-    return 0 if x.is_inference() else x._version
+    return torch.is_grad_enabled() or any(torch_compat.is_batched(grad) for grad in grads if grad is not None)
 
 
 def nodes_from(roots: Sequence[Tensor]) -> set[Any]:

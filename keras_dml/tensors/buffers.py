@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from keras_dml import engines, layout, torch_compat
 from keras_dml.runtime import errors, native, pool, recovery, usage
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import dtypes, layout
+from keras_dml.tensors import dtypes
 
 _empty_strided = primitive(aten.empty_strided.default)
 restride = primitive(aten._reshape_alias.default)  # Given a tensor, a shape and strides.
@@ -33,7 +34,7 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
 
 def require_fit(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
     """Raise if torch-directml or the driver could not address all of such a tensor."""
-    if (size := math.prod(shape) * dtype.itemsize) > errors.MAX_BYTES:
+    if (size := math.prod(shape) * dtype.itemsize) > engines.current().target(device).max_buffer_bytes:
         raise errors.too_large(size)
     count = size // 4 if dtype.itemsize == 4 else size  # Some of DirectML's kernels view the other dtypes as bytes.
     if count <= _longest_view.get(device, _LONGEST_PROMISED):
@@ -55,7 +56,7 @@ def require_fit(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 def _reaches(count: int, size: int, device: torch.device) -> bool:
     """Whether two numbers come back from the ends of a view. The tensor then reuses the buffer, which has its size."""
     sent = torch.tensor([1, 2], dtype=torch.uint8, device="cpu")
-    with native.aside(), recovery.reading():
+    with native.raw_mode(), recovery.reading():
         source, target, whole = (_empty_strided((n,), (1,), dtype=sent.dtype, device=device) for n in (2, 2, size))
         ends = restride(whole, (2,), (count - 1,))
         copy_from(sent, source)
@@ -74,5 +75,5 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 @contextlib.contextmanager
 def viewing(base: Tensor) -> Iterator[None]:
     """In inference mode torch-directml makes a view of a normal tensor an inference tensor, which torch rejects."""
-    with torch._C._InferenceMode(base.is_inference()), native.below_autograd():
+    with torch_compat.inference_mode(base.is_inference()), torch_compat.below_autograd():
         yield

@@ -72,7 +72,7 @@ def status(device: torch.device) -> Tensor:
     """This thread's int32 scalar on a device: zero until a check fails, and then the code of a problem."""
     statuses = _own().statuses
     if device not in statuses:
-        with native.aside():
+        with native.raw_mode():
             statuses[device] = constants.send(torch.zeros((), dtype=torch.int32, device="cpu"), device)
     return statuses[device]
 
@@ -94,8 +94,8 @@ def require(condition: Tensor, problem: str) -> None:
         return
     device = condition.device
     own = status(device)
-    if listener := native.thread.listener:
-        listener.checking(own)
+    if tracer := native.thread.tracer:
+        tracer.checking(own)
     begin(device)
     code = constants.scalar(_code(problem), torch.int32, device)
     flat = buffers.restride(memory.dense(wrappers.plain(condition)), size, (1,))
@@ -128,13 +128,13 @@ def all_passed(device: torch.device) -> Tensor:
 
 def gate(device: torch.device) -> Tensor | None:
     """The condition on which a write may be kept, or None if no check can have failed."""
-    if listener := native.thread.listener:
-        return listener.gate(device)
+    if tracer := native.thread.tracer:
+        return tracer.gate(device)
     ledger = _own()
     if device not in ledger.pending:
         return None
     if device not in ledger.gates:
-        with native.aside():
+        with native.raw_mode():
             ledger.gates[device] = all_passed(device)
     return ledger.gates[device]
 
@@ -164,7 +164,7 @@ def settle_if_due(device: torch.device) -> None:
 
 
 def _read(flag: Tensor) -> int:
-    with native.aside():
+    with native.raw_mode():
         return int(memory.fetch(flag))
 
 
@@ -195,8 +195,8 @@ def settle(device: torch.device, has_passed: bool = False) -> None:
             ledger.failed.discard(device)
             ledger.gates.pop(device, None)
             del ledger.statuses[device]
-            if listener := native.thread.listener:
-                listener.refuse("it was given a value out of range")
+            if tracer := native.thread.tracer:
+                tracer.refuse("it was given a value out of range")
         ledger.pending.discard(device)
         ledger.left.discard(device)
         if failed:

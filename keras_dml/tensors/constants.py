@@ -10,9 +10,10 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from keras_dml import layout, torch_compat
+from keras_dml.engines.base import LOCK
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import LOCK
-from keras_dml.tensors import buffers, layout
+from keras_dml.tensors import buffers
 
 Number = bool | int | float
 _MAX_ENTRIES, _MAX_BYTES = 1024, 64 << 20
@@ -35,8 +36,8 @@ def send(host: Tensor, device: torch.device) -> Tensor:
         source = source.repeat(2)
     buffer = buffers.empty(source.shape, host.dtype, device)
     native.execute(native.aten._copy_from.default, (source, buffer), {})
-    if listener := native.thread.listener:
-        listener.uploaded(buffer)
+    if tracer := native.thread.tracer:
+        tracer.uploaded(buffer)
     return buffer if as_it_is else buffers.restride(buffer, shape, strides)
 
 
@@ -49,7 +50,7 @@ def table(key: Hashable, device: torch.device, build: Callable[[], Tensor]) -> T
         if found is not None:
             _cache.move_to_end(key)
             return found
-        with torch._C._InferenceMode(False), torch._C._AutoDispatchBelowADInplaceOrView():  # It outlives the mode.
+        with torch_compat.inference_mode(False), torch_compat.below_autograd():  # It outlives the mode.
             found = _cache[key] = send(build(), device)
         found.__dict__["_dml_constant"] = True
         _bytes += found.nbytes

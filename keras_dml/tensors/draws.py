@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.runtime import native
 from keras_dml.tensors import constants
 
@@ -15,22 +16,22 @@ class Draw(NamedTuple):
     device: torch.device
 
     def __call__(self) -> Tensor:
-        with native.aside(), torch._C.DisableTorchFunction():
+        with native.raw_mode(), torch_compat.no_torch_function():
             return constants.send(self.make(), self.device)
 
 
 def drawn(make: functools.partial, device: torch.device) -> Tensor:
     """Never write to the result."""
-    draw, listener = Draw(make, device), native.thread.listener
-    if listener is None:
+    draw, tracer = Draw(make, device), native.thread.tracer
+    if tracer is None:
         return draw()
     if make.keywords.get("generator") is not None:
-        listener.refuse("it draws from a torch.Generator of its own")
+        tracer.refuse("it draws from a torch.Generator of its own")
     before = state()
-    listener.drew(x := draw(), draw, before)
+    tracer.drew(x := draw(), draw, before)
     return x
 
 
 def state() -> bytes:
-    with native.aside():
+    with native.raw_mode():
         return torch.get_rng_state().numpy().tobytes()

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from keras_dml import layout, torch_compat
 from keras_dml.runtime import native, recovery
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, constants, layout
+from keras_dml.tensors import buffers, constants
 from keras_dml.tensors.buffers import restride
 
 index_select = native.primitive(aten.index_select.out)
@@ -130,10 +131,10 @@ def fetch(x: Tensor) -> Tensor:
     count = x.numel()
     if not count:
         return torch.empty(x.shape, dtype=x.dtype, device="cpu")
-    if listener := native.thread.listener:
-        listener.reading(x)
+    if tracer := native.thread.tracer:
+        tracer.reading(x)
     # torch-directml reads a view's whole buffer.
-    x = clone(x) if x._base is not None and x._base.numel() > 2 * count + 1024 else dense(x)
+    x = clone(x) if torch_compat.base_of(x).numel() > 2 * count + 1024 else dense(x)
     host = torch.empty(0, dtype=x.dtype, device="cpu")
     with recovery.reading():
         host = native.execute(aten._copy_from.default, (restride(x, (count,), (1,)), host), {})  # It makes its own.

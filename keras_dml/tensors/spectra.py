@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.tensors import memory, wrappers
-from keras_dml.tensors.wrappers import Hosted
+from keras_dml.tensors.wrappers import HostTensor
 
 
 class Pairs:
@@ -16,23 +17,23 @@ class Pairs:
         self.on_device: Tensor | None = on_device
         self.device = on_device.device
 
-    def hosted(self, like: Tensor) -> Hosted:
+    def hosted(self, like: Tensor) -> HostTensor:
         """A view with the dtype and geometry of a tensor without data."""
         geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()}
-        make: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
-        result = make(Hosted, like.shape, **geometry, dtype=like.dtype, device=self.device)
+        make: Any = torch_compat.make_wrapper_subclass
+        result = make(HostTensor, like.shape, **geometry, dtype=like.dtype, device=self.device)
         result.pairs = self
         return result
 
-    def host(self, x: Hosted) -> Tensor:
+    def host(self, x: HostTensor) -> Tensor:
         """From now on the host has the data, as it may be written to there."""
         if self.on_device is not None:
-            with torch._C._InferenceMode(False):
+            with torch_compat.inference_mode(False):
                 self._host, self.on_device = memory.fetch(self.on_device), None
         whole = torch.view_as_complex(self._host.view(-1, 2)) if x.is_complex() else self._host
         return whole.as_strided(x.shape, x.stride(), x.storage_offset())
 
-    def read(self, x: Hosted, part: int = 0) -> Tensor:
+    def read(self, x: HostTensor, part: int = 0) -> Tensor:
         """A real view's values, or one part of a complex one's, while they are `on_device`."""
         assert self.on_device is not None
         unit = 1 + x.is_complex()
@@ -40,10 +41,10 @@ class Pairs:
         return memory.read(self.on_device, x.shape, strides, offset)
 
 
-def joined(real: Tensor, imaginary: Tensor) -> Hosted:
+def joined(real: Tensor, imaginary: Tensor) -> HostTensor:
     pairs = Pairs(memory.contiguous(wrappers.plain(torch.stack([real, imaginary], -1))).view(-1))
     return pairs.hosted(torch.empty(real.shape, dtype=torch.complex64, device="meta"))
 
 
 def is_on_device(x: Any) -> bool:
-    return isinstance(x, Hosted) and x.pairs is not None and x.pairs.on_device is not None
+    return isinstance(x, HostTensor) and x.pairs is not None and x.pairs.on_device is not None

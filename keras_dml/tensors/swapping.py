@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.runtime import native
 from keras_dml.tensors import rebinding
 
@@ -30,8 +31,8 @@ def twin(x: Tensor, values: Tensor) -> Tensor:
 
 def exchange(pairs: Pairs) -> None:
     """Swap the data of every pair, or, if that fails, of none. Each object keeps its attributes and hooks."""
-    if pairs and (listener := native.thread.listener):
-        listener.refuse("it moves or rebinds a tensor in place")
+    if pairs and (tracer := native.thread.tracer):
+        tracer.refuse("it moves or rebinds a tensor in place")
     for done, pair in enumerate(pairs):
         try:
             _swap(*pair)
@@ -59,7 +60,7 @@ def _refuse_gradient(gradient: Tensor) -> None:
 
 def _swap(a: Tensor, b: Tensor) -> None:
     """`torch.utils.swap_tensors` refuses a tensor that any view or any result of a forward pass still refers to."""
-    torch._C._swap_tensor_impl(a, b)
+    torch_compat.swap_impl(a, b)
     a.__class__, b.__class__ = type(b), type(a)
     of_a, of_b = ({name: vars(x).pop(name) for name in _WRAPPED if name in vars(x)} for x in (a, b))
     vars(a).update(of_b)

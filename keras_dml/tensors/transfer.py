@@ -5,7 +5,7 @@ from torch import Tensor
 
 from keras_dml.runtime import adapters, errors, native
 from keras_dml.tensors import buffers, checks, constants, dtypes, memory, sharing, wrappers
-from keras_dml.tensors.wrappers import Hosted, Window
+from keras_dml.tensors.wrappers import HostTensor, OffsetView
 
 _opened: dict[torch.device, torch.device] = {}
 
@@ -26,7 +26,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
         host = torch.zeros(host.shape, dtype=host.dtype, device="cpu")
     dtype = dtypes.stored(host.dtype, device)
     if dtype not in dtypes.HELD:
-        return wrappers.hosted(host.detach().clone(), device)
+        return wrappers.host_tensor(host.detach().clone(), device)
     if host.numel() == 1:  # Keras makes the same few scalars again in every step.
         value = constants.scalar(host.item(), dtype, device)
         return memory.read(value, host.shape, (0,) * host.dim(), 0)
@@ -34,8 +34,8 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
 
 
 def download(x: Tensor) -> Tensor:
-    """A CPU tensor with x's values. For a `Hosted` tensor it is the data itself, not a copy."""
-    if isinstance(x, Hosted):
+    """A CPU tensor with x's values. For a `HostTensor` tensor it is the data itself, not a copy."""
+    if isinstance(x, HostTensor):
         x.refresh()
         return x.host
     checks.settle(x.device)
@@ -51,10 +51,10 @@ def move(x: Tensor, device: torch.device) -> Tensor:
 
 def assign(target: Tensor, source: Tensor) -> None:
     """Write a plain or CPU tensor of the same dtype into a device tensor, which is resized first if need be."""
-    if isinstance(target, Hosted):
+    if isinstance(target, HostTensor):
         source = download(source) if native.is_dml(source) else source
         if target.shape != source.shape:
-            target.become(wrappers.hosted(source.clone(), target.device))
+            target.become(wrappers.host_tensor(source.clone(), target.device))
         elif target.host is not source:
             target.host.copy_(source)
         target.flush()
@@ -62,7 +62,7 @@ def assign(target: Tensor, source: Tensor) -> None:
     source = move(source, target.device)
     if target.shape != source.shape:
         resize(target, source.shape)
-    if isinstance(target, Window):
+    if isinstance(target, OffsetView):
         target.write(source)
     else:
         memory.copy(target, source)
@@ -71,14 +71,14 @@ def assign(target: Tensor, source: Tensor) -> None:
 def resize(x: Tensor, shape: torch.Size) -> None:
     """Make x contiguous with another shape, keeping its leading elements. Its views stay views of it."""
     strides = torch.empty(shape, device="meta").stride()
-    if isinstance(x, Window):
+    if isinstance(x, OffsetView):
         try:
             wrappers.view(x.root, shape, strides, x.storage_offset())  # It checks the bounds.
         except errors.Unsupported:
             raise RuntimeError(
                 f"DirectML cannot grow a view past the end of its buffer, to {list(shape)}. clone() it first."
             ) from None
-        x.become(wrappers.window(x.root, shape, strides, x.storage_offset()))
+        x.become(wrappers.offset_view(x.root, shape, strides, x.storage_offset()))
         return
     if shape.numel() > x.numel() or not x.is_contiguous():
         _reserve(x, shape.numel())

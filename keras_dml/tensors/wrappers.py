@@ -1,7 +1,7 @@
 """Tensors that say they are on the adapter, but that torch-directml could not hold.
 
-A `Window` is a view that starts inside its buffer; torch-directml would make a copy, which goes stale. A `Hosted`
-tensor has a dtype that would abort the process, and its data is on the CPU.
+An `OffsetView` is a view that starts inside its buffer; torch-directml would make a copy, which goes stale. A
+`HostTensor` has a dtype that would abort the process, and its data is on the CPU.
 """
 
 import collections
@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import layout, torch_compat
 from keras_dml.runtime import errors, native
-from keras_dml.tensors import buffers, constants, dtypes, layout, memory
+from keras_dml.tensors import buffers, constants, dtypes, memory
+from keras_dml.torch_compat import OpOverload
 
 Handler = Callable[[OpOverload, tuple, dict], Any]
 
@@ -22,7 +23,7 @@ class Wrapper(Tensor):
     """Every operator that is given one goes to its class's `handler` first."""
 
     handler: ClassVar[Handler]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -71,7 +72,7 @@ class Wrapper(Tensor):
         return native.aten.alias(self)
 
 
-class Window(Wrapper):
+class OffsetView(Wrapper):
     """Reads and writes go to `root`'s buffer each time, so it aliases exactly as a view on the CPU does."""
 
     root: Tensor
@@ -83,8 +84,8 @@ class Window(Wrapper):
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def read(self) -> Tensor:
-        if listener := native.thread.listener:
-            return listener.read_window(self)
+        if tracer := native.thread.tracer:
+            return tracer.read_view(self)
         return self.copy_out()
 
     def copy_out(self) -> Tensor:
@@ -99,7 +100,7 @@ class Window(Wrapper):
         memory.write(self.root, self.shape, self.stride(), self.storage_offset(), source)
 
 
-class Hosted(Wrapper):
+class HostTensor(Wrapper):
     """Complex, float8 and the wide unsigned integers, and views of them, such as a real part."""
 
     host: Tensor
@@ -129,9 +130,9 @@ class Hosted(Wrapper):
         return constants.send(self.host.resolve_neg(), self.device)
 
 
-def window(root: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Window:
-    result = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-        Window, shape, strides=strides, storage_offset=offset, dtype=root.dtype, device=root.device
+def offset_view(root: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> OffsetView:
+    result = torch_compat.make_wrapper_subclass(
+        OffsetView, shape, strides=strides, storage_offset=offset, dtype=root.dtype, device=root.device
     )
     result.root = root
     return result
@@ -143,11 +144,9 @@ def deferred(
     strides: layout.Shape,
     dtype: torch.dtype,
     device: torch.device,
-) -> Window:
+) -> OffsetView:
     """A window whose buffer is made when it is first needed."""
-    result = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-        Window, shape, strides=strides, dtype=dtype, device=device
-    )
+    result = torch_compat.make_wrapper_subclass(OffsetView, shape, strides=strides, dtype=dtype, device=device)
     vars(result)["fetch_root"] = fetch_root
     return result
 
@@ -160,15 +159,20 @@ def view(root: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
         return buffers.restride(root, shape, strides)
     # The alias keeps the buffer even if `root` is given another, and making it checks the bounds.
     reach = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
-    return window(buffers.restride(root, (reach,), (1,)), shape, strides, offset)
+    return offset_view(buffers.restride(root, (reach,), (1,)), shape, strides, offset)
 
 
-def hosted(host: Tensor, device: torch.device, origin: tuple[Tensor, Tensor] | None = None) -> Hosted:
-    result = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-        Hosted, host.shape, strides=host.stride(), storage_offset=host.storage_offset(), dtype=host.dtype, device=device
+def host_tensor(host: Tensor, device: torch.device, origin: tuple[Tensor, Tensor] | None = None) -> HostTensor:
+    result = torch_compat.make_wrapper_subclass(
+        HostTensor,
+        host.shape,
+        strides=host.stride(),
+        storage_offset=host.storage_offset(),
+        dtype=host.dtype,
+        device=device,
     )
     result.host, result.origin = host, origin
-    torch._C._set_conj(result, host.is_conj())
+    torch_compat.set_conj(result, host.is_conj())
     return result
 
 
@@ -183,6 +187,6 @@ def scatter_strided(x: Tensor, source: Tensor, size: list[int], stride: list[int
         raise RuntimeError(f"expected src of size {list(size)}, but got {list(source.shape)}")
     start = x.storage_offset() if offset is None else offset
     reach = max(x.storage_offset() + layout.span(x.shape, x.stride()), start + layout.span(size, stride))
-    buffer = memory.read(x.root if isinstance(x, Window) else x, (reach,), (1,), 0)
+    buffer = memory.read(x.root if isinstance(x, OffsetView) else x, (reach,), (1,), 0)
     view(buffer, size, stride, start).copy_(source)
     return view(buffer, x.shape, x.stride(), x.storage_offset())

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.dispatch import fallback, registry
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch, replace
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.tensors import dtypes
+from keras_dml.torch_compat import OpOverload
 from keras_dml.torch_patches import autocast_policies
 
 # Gives the dtype for a call's floating inputs, or None to leave them.
@@ -50,12 +51,12 @@ def _cast(dtype: torch.dtype, x: Any) -> Any:
     if not _is_castable(x) or x.dtype is dtype:
         return x
     is_weight = dtype is torch.float16 and x.requires_grad and x.is_leaf and not x.is_inference()
-    if not is_weight or not torch.is_autocast_cache_enabled() or native.thread.listener:
+    if not is_weight or not torch.is_autocast_cache_enabled() or native.thread.tracer:
         return x.to(dtype)
     _, version, copy = _thread.weights.get(id(x), (x, -1, x))
-    if version != x._version or copy.requires_grad != torch.is_grad_enabled():
+    if version != torch_compat.version_of(x) or copy.requires_grad != torch.is_grad_enabled():
         copy = x.to(dtype)
-        _thread.weights[id(x)] = (x, x._version, copy)
+        _thread.weights[id(x)] = (x, torch_compat.version_of(x), copy)
     return copy
 
 

@@ -28,9 +28,9 @@ def _run_gated(
 ) -> Any:
     """Its upstream gradient is zero then, which takes no read-back. A recording hears of the pass too."""
     adds = kwargs.get("accumulate_grad", False)
-    if listener := native.thread.listener:
-        adds = listener.gradients.backward(roots, not keeps, adds)
-    if adds and (listener or checks.any_pending()):
+    if tracer := native.thread.tracer:
+        adds = tracer.gradients.backward(roots, not keeps, adds)
+    if adds and (tracer or checks.any_pending()):
         upstream = tuple(map(_gated, upstream))
     return original(roots, upstream, keeps, *args, **kwargs)
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from keras_dml.runtime.adapters import LOCK
+from keras_dml.engines.base import LOCK
 
 _PATIENCE, _STILL_FOR = 1.0, 0.1  # In seconds.
 

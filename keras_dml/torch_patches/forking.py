@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import worker
 
+from keras_dml.engines.base import DEVICE_TYPE, LOCK
 from keras_dml.patching import replace
 from keras_dml.runtime import adapters, recovery
 from keras_dml.runtime.processes import ForkedProcessError, OnCpu
@@ -21,9 +22,9 @@ replace(worker, "_worker_loop", OnCpu(_load_batches), why="A DataLoader's worker
 
 
 def _close_adapters() -> None:
-    adapters.LOCK._at_fork_reinit()  # type: ignore[attr-defined]  # The thread that held it may not exist here.
+    LOCK._at_fork_reinit()  # type: ignore[attr-defined]  # The thread that held it may not exist here.
     for index in range(adapters.device_count()):
-        recovery.lost[torch.device(adapters.DEVICE_TYPE, index)] = ForkedProcessError
+        recovery.lost[torch.device(DEVICE_TYPE, index)] = ForkedProcessError
 
 
 def register() -> None:

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from keras_dml import torch_compat
 from keras_dml.dispatch import registry
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers
+from keras_dml.torch_compat import OpOverload
 
 _SPARE_KEY = "Fake"  # Below autograd, and unused in torch itself.
-_INFERRING = torch._C._dispatch_key_parse(_SPARE_KEY)
+_INFERRING = torch_compat.parse_key(_SPARE_KEY)
 _libraries: list[torch.library.Library] = []
 
 
@@ -40,18 +41,18 @@ def subclassing(x: Tensor) -> Iterator[None]:
     if not torch.is_inference_mode_enabled():
         yield
         return
-    with _mode_of(x), torch._C._SetExcludeDispatchKeyGuard(_INFERRING, True):
+    with _mode_of(x), torch_compat.excluding_key(_INFERRING, True):
         yield
 
 
 @patch(torch.inference_mode, "__enter__", why="Views on an adapter need a dispatch key of ours in that mode.")
 def _enter(original: Function, mode: torch.inference_mode) -> None:
     original(mode)  # Leaving the mode restores the thread's keys.
-    torch._C._dispatch_tls_set_dispatch_key_included(_INFERRING, torch.is_inference_mode_enabled())
+    torch_compat.set_key_included(_INFERRING, torch.is_inference_mode_enabled())
 
 
 def register() -> None:
     registry.fall_through(_SPARE_KEY)
     for packet in (aten.view, aten._reshape_alias, aten.alias, aten.unfold, aten.detach):
         _libraries.append(registry.register(packet.default, _viewing(packet.default), _SPARE_KEY, with_keyset=True))
-    torch._C._dispatch_tls_set_dispatch_key_included(_INFERRING, torch.is_inference_mode_enabled())
+    torch_compat.set_key_included(_INFERRING, torch.is_inference_mode_enabled())

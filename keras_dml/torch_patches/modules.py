@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from keras_dml import reporting
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.tensors import swapping
+from keras_dml.torch_compat import pytree
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -56,7 +56,7 @@ def _parallel_forward(original: Function, self: Any, /, *args: Any, **kwargs: An
         reporting.warn_once("DataParallel runs each whole batch on one DirectML adapter.")
     if native.is_dml(first) or hasattr(self, "src_device_obj"):  # It has one under `redirect_cuda`.
         device = self.src_device_obj if first is None else first.device
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(device), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.to(device), (args, kwargs))
     return self.module(*args, **kwargs)
 
 

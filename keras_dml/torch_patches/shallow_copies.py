@@ -6,17 +6,17 @@ A recording would take such a copy for state, and go on reading the buffer that 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from keras_dml.compiler.record import tracer
+from keras_dml import torch_compat
+from keras_dml.compiler.record import tracing
 from keras_dml.patching import Function, patch, replace
 from keras_dml.runtime import native
-from keras_dml.tensors import checks, rebinding, recipes, swapping
-from keras_dml.tensors.wrappers import Window, Wrapper
+from keras_dml.tensors import checks, rebinding, recompute, swapping
+from keras_dml.tensors.wrappers import OffsetView, Wrapper
 from keras_dml.torch_patches import inference_mode, modules
 
-_data: Any = vars(torch._C.TensorBase)["data"]
+_data: Any = vars(torch_compat.TensorBase)["data"]
 
 
 def _is_plain(x: Any) -> bool:
@@ -24,11 +24,11 @@ def _is_plain(x: Any) -> bool:
 
 
 def _set_data(x: Tensor, value: Tensor) -> None:
-    recipes.forget()
+    recompute.forget()
     if x.requires_grad and native.is_dml(x):  # An update, as in `weight.data = weight.data - step`.
         checks.settle(x.device)
     crosses = isinstance(value, Tensor) and modules.crosses(x.device, value.device)
-    if x.is_leaf and (crosses or (type(x) is Window and _is_plain(value))):  # torch refuses both.
+    if x.is_leaf and (crosses or (type(x) is OffsetView and _is_plain(value))):  # torch refuses both.
         moved = swapping.twin(x, value.detach())
         if (grad := x.grad) is not None:
             if crosses:  # torch allows no gradient on another device.
@@ -36,21 +36,21 @@ def _set_data(x: Tensor, value: Tensor) -> None:
             moved.grad = grad
         swapping.commit([(x, moved)])
         return
-    if _is_plain(x) and _is_plain(value := tracer.untraced(value)) and (listener := native.thread.listener):
-        listener.rebinding(x, value)
+    if _is_plain(x) and _is_plain(value := tracing.unwrapped(value)) and (tracer := native.thread.tracer):
+        tracer.rebinding(x, value)
     _data.__set__(x, value)
     rebinding.announce(x)
 
 
 def _heard(copy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    recipes.forget()
-    listener = native.thread.listener
-    if listener is None or isinstance(x := tracer.untraced(x), Wrapper):
+    recompute.forget()
+    tracer = native.thread.tracer
+    if tracer is None or isinstance(x := tracing.unwrapped(x), Wrapper):
         return copy(x)
-    with torch._C._DisableTorchDispatch():  # Under a dispatch mode, torch cannot give the copy another class.
+    with torch_compat.no_dispatch_modes():  # Under a dispatch mode, torch cannot give the copy another class.
         result = copy(x)
     if native.is_dml(x):
-        listener.on_view(result, x)
+        tracer.on_view(result, x)
     return result
 
 

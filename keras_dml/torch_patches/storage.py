@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from keras_dml.d3d12 import Region
 from keras_dml.patching import Function, patch
-from keras_dml.runtime.direct3d import private_layout
 from keras_dml.tensors import sharing
-from keras_dml.tensors.wrappers import Hosted, Window
+from keras_dml.tensors.wrappers import HostTensor, OffsetView
 
 _WHY = "Libraries ask for it to tell which tensors share memory."
 
@@ -39,10 +39,10 @@ class Storage:
     """The buffer that a tensor views, which it keeps alive."""
 
     def __init__(self, x: Tensor) -> None:
-        self._root, self.device = x.root if isinstance(x, Window) else x, x.device
-        if isinstance(x, Hosted):
+        self._root, self.device = x.root if isinstance(x, OffsetView) else x, x.device
+        if isinstance(x, HostTensor):
             host = x.host.untyped_storage()
-            self._region = private_layout.Region(host.data_ptr(), 0, host.size())
+            self._region = Region(host.data_ptr(), 0, host.size())
         else:
             self._region = sharing.region(x)
 
@@ -77,4 +77,4 @@ def _typed_storage(original: Function, x: Tensor) -> Any:
 
 
 def _is_ours(x: Tensor) -> bool:
-    return isinstance(x, Window | Hosted) or sharing.has_buffer(x)
+    return isinstance(x, OffsetView | HostTensor) or sharing.has_buffer(x)

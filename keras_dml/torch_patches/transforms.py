@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._functorch import vmap
 
-from keras_dml.compiler.record import tracer
+from keras_dml.compiler.record import tracing
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 
@@ -18,11 +18,11 @@ from keras_dml.runtime import native
 @patch(vmap, "_flat_vmap", why="It refuses the hooks on saved tensors that recording sets.")
 def _flat_vmap(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Autograd works below the batching, on plain tensors, so the hooks do no harm."""
-    return (original.__wrapped__ if native.thread.listener else original)(*args, **kwargs)
+    return (original.__wrapped__ if native.thread.tracer else original)(*args, **kwargs)
 
 
 @patch(torch.autograd.graph, "disable_saved_tensors_hooks", why="It would raise in a step that is being recorded.")
 @contextlib.contextmanager
 def _disable_hooks(original: Function, error_message: str) -> Iterator[None]:
-    with tracer.without_hooks("it takes a derivative with torch.func"), original(error_message):
+    with tracing.without_hooks("it takes a derivative with torch.func"), original(error_message):
         yield

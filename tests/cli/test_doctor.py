@@ -23,8 +23,9 @@ from keras_dml.cli.doctor import (
     training,
 )
 from keras_dml.cli.doctor.findings import Diagnosis, Examination, Finding
-from keras_dml.compiler.executors import self_test
-from keras_dml.runtime import bindings, dxcore, errors, native
+from keras_dml.d3d12 import dxcore
+from keras_dml.executors.validation import self_test
+from keras_dml.runtime import bindings, errors, native
 from keras_dml.runtime.native import aten
 from tests.runtime.faulty import BROKEN_TILES, FIRST_IS_BROKEN, needs_tiles
 
@@ -278,7 +279,7 @@ for work in (child._TRIALS, probes.PROBES, large_probes.PROBES):
     work.clear()
 """
 CRASH = """
-child.errors.is_lost = lambda device: os.environ.get("KERAS_DML_TILED") != "0" and os._exit(77)
+child.engines.current().is_lost = lambda device: os.environ.get("KERAS_DML_TILED") != "0" and os._exit(77)
 """
 
 

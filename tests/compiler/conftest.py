@@ -2,12 +2,12 @@ import functools
 
 import pytest
 
-from keras_dml import compiler
-from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
-from keras_dml.compiler.executors.python_replay import PythonReplay
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.python_replay import PythonReplay
 
 
 @pytest.fixture(params=[PythonReplay, CommandList, FusedList], ids=lambda executor: executor.__name__)
 def lower(request):
     """Every executor runs the same tests."""
-    return functools.partial(compiler.lower, executor=request.param)
+    return functools.partial(tiered.compile, executor=request.param)

@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from keras_dml import compiler
-from keras_dml.compiler.executors.command_list.executor import CommandList
 from keras_dml.compiler.record.recording import record
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list.executor import CommandList
 
 
 class Trainer:
@@ -34,7 +34,7 @@ class Trainer:
             self.step([self.batch(rows)])
         else:
             attempt = record(self.step, [self.batch(rows)], self.weights)
-            self.run = attempt.finish(functools.partial(compiler.lower, executor=executor))
+            self.run = attempt.finish(functools.partial(tiered.compile, executor=executor))
         return self
 
     def __call__(self, rows=4):

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from keras_dml import compiler
-from keras_dml.compiler.executors.python_replay import PythonReplay
 from keras_dml.compiler.graph import Instruction
 from keras_dml.compiler.passes import memory_plan, simplify
 from keras_dml.compiler.record.recording import record
 from keras_dml.compiler.verifier import InvalidGraph, verify
+from keras_dml.executors import tiered
+from keras_dml.executors.python_replay import PythonReplay
 from keras_dml.runtime.native import aten
 
 
@@ -59,7 +60,7 @@ def test_the_verifier(fault, graph_of, device):
 def test_a_step_whose_graph_is_invalid_is_refused(device, monkeypatch):
     monkeypatch.setattr(compiler, "PASSES", [FAULTS["holds nothing yet"]])
     attempt = record(lambda given: [given[0].exp().sigmoid()], [torch.ones(2, device=device)], [])
-    assert "holds nothing yet" in attempt.finish(compiler.lower)
+    assert "holds nothing yet" in attempt.finish(tiered.compile)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_in_the_tests_a_temporary_starts_as_poison(graph_of, device):
         result[0] = x[0].exp()
         return result * x
 
-    (result,) = compiler.lower(graph_of(half_written), PythonReplay)([torch.ones(2, 3, device=device)])
+    (result,) = tiered.compile(graph_of(half_written), PythonReplay)([torch.ones(2, 3, device=device)])
     assert result.isnan().tolist() == [[False] * 3, [True] * 3]
 
 
@@ -129,7 +130,7 @@ def test_the_work_of_recording_grows_in_step_with_the_graph(device):
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            assert not isinstance(record(step, [torch.ones(2, device=device)], []).finish(compiler.lower), str)
+            assert not isinstance(record(step, [torch.ones(2, device=device)], []).finish(tiered.compile), str)
         finally:
             sys.settrace(before)
         return count

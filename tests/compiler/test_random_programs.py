@@ -9,9 +9,9 @@ import random
 import pytest
 import torch
 
-from keras_dml.compiler.executors.command_list import schedule
 from keras_dml.compiler.passes import memory_plan
 from keras_dml.compiler.record.recording import record
+from keras_dml.executors.command_list import schedule
 
 
 def rebound(a, b):

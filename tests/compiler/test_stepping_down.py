@@ -10,21 +10,22 @@ import pytest
 import torch
 
 import keras_dml
-from keras_dml import caches, compiler, reporting
-from keras_dml.compiler.executors import default, self_test, trial
-from keras_dml.compiler.executors.command_list import operators
-from keras_dml.compiler.executors.command_list.executor import CommandList
+from keras_dml import caches, reporting
 from keras_dml.compiler.record.recording import record
-from keras_dml.runtime import errors
-from keras_dml.runtime.direct3d import private_layout, queues
-from keras_dml.runtime.direct3d.private_layout import Refused
+from keras_dml.d3d12 import Refused
+from keras_dml.engines.torch_directml import private_layout
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import operators
+from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.executors.validation import self_test, trial
+from keras_dml.runtime import errors, queues
 from keras_dml.runtime.native import aten
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
 
 @pytest.fixture(autouse=True)
 def as_for_users(monkeypatch):
-    monkeypatch.delenv(default.VARIABLE, raising=False)
+    monkeypatch.delenv(tiered.VARIABLE, raising=False)
     monkeypatch.setattr(reporting, "_warned", set())
 
 
@@ -32,7 +33,7 @@ def train(device, name):
     """Two models, as the CPU trains them, by the executor of this name. Gives the warnings."""
 
     def history(device):
-        trainers = [Trainer(device).record(executor=default.executor) for _ in range(2)]
+        trainers = [Trainer(device).record(executor=tiered.executor) for _ in range(2)]
         losses = [trainer() for _ in range(3) for trainer in trainers]
         assert device == "cpu" or {each.run.executable.name for each in trainers} == {name}
         return [*losses, *trainers[0].weights, trainers[1].weights[0].grad]
@@ -95,19 +96,19 @@ def test_the_default_is_a_list(device):
 def test_it_steps_down_and_says_so_once(fault, device, monkeypatch):
     reason = fault(monkeypatch, device)
     (message,) = train(device, "python")
-    assert reason in message and default.VARIABLE in message
+    assert reason in message and tiered.VARIABLE in message
 
 
 @pytest.mark.unpoisoned
 @pytest.mark.filterwarnings("ignore:keras-dml replays")
 def test_a_fault_in_one_list_leaves_the_others_right(device, monkeypatch):
     def history(device):
-        earlier = Trainer(device).record(executor=default.executor)
+        earlier = Trainer(device).record(executor=tiered.executor)
         seen = [earlier(), earlier()]
         with monkeypatch.context() as patch:
             removed_directml_device(patch, device)
-            seen.append(Trainer(device).record(executor=default.executor)())
-        later = Trainer(device).record(executor=default.executor)
+            seen.append(Trainer(device).record(executor=tiered.executor)())
+        later = Trainer(device).record(executor=tiered.executor)
         seen += [earlier.weights[0].grad, earlier(), earlier(), later(), later()]
         assert device == "cpu" or later.run.executable.name == "command list"
         return seen
@@ -116,9 +117,9 @@ def test_a_fault_in_one_list_leaves_the_others_right(device, monkeypatch):
 
 
 def test_insisting_gives_an_error_and_changes_nothing(device, monkeypatch):
-    monkeypatch.setenv(default.VARIABLE, ' "Command List" ')
+    monkeypatch.setenv(tiered.VARIABLE, ' "Command List" ')
     wrong_numbers(monkeypatch, device)
-    trainer = Trainer(device).record(executor=default.executor)
+    trainer = Trainer(device).record(executor=tiered.executor)
     before = [x.detach().cpu() for x in trainer.weights]
     with pytest.raises(RuntimeError, match=r"command-list, but the list gave other numbers.* Unset it"):
         trainer()
@@ -128,7 +129,7 @@ def test_insisting_gives_an_error_and_changes_nothing(device, monkeypatch):
 @pytest.mark.keras
 @pytest.mark.parametrize(("text", "name"), [("", "command list"), ("AUTO", "command list"), ("'Python' ", "python")])
 def test_the_variable_chooses_and_the_report_says(text, name, monkeypatch):
-    monkeypatch.setenv(default.VARIABLE, text)
+    monkeypatch.setenv(tiered.VARIABLE, text)
     model, x = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)], name="mine"), np.ones((8, 4), "float32")
     model.compile("sgd", "mse")
     with keras_dml.track() as report:
@@ -139,7 +140,7 @@ def test_the_variable_chooses_and_the_report_says(text, name, monkeypatch):
 
 
 def test_a_mistake_in_the_variable_loses_no_step(monkeypatch):
-    monkeypatch.setenv(default.VARIABLE, "lists")
+    monkeypatch.setenv(tiered.VARIABLE, "lists")
     model, x = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]), np.ones((8, 4), "float32")
     model.compile("sgd", "mse")
     with pytest.raises(ValueError, match=r"KERAS_DML_EXECUTOR must be 'auto', 'fused', .* not 'lists'"):
@@ -156,7 +157,7 @@ def test_an_input_that_the_step_changes_under_another_name(device):
             return [inputs[0].mul_(2) + inputs[1] + state]
 
         attempt = device != "cpu" and record(step, [other * 1, other * 1], [])
-        run = attempt.finish(compiler.lower) if attempt else step([other * 1, other * 1]) and step
+        run = attempt.finish(tiered.compile) if attempt else step([other * 1, other * 1]) and step
         calls = ([state, other], [other * 1, other], [other * 1, state.view(4)], [other, other], [other * 1, other])
         return [run(inputs)[0] for inputs in calls] + [state, other]
 

@@ -6,8 +6,8 @@ from scipy import stats
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from keras_dml import compiler
 from keras_dml.compiler.record.recording import record
+from keras_dml.executors import tiered
 
 WEIGHTS = torch.rand(5, 40, generator=torch.Generator().manual_seed(0)) * (torch.arange(40) % 3 > 0)
 CASES = {
@@ -31,7 +31,7 @@ def seeded(function, x, times=3):
 
 
 def recorded(function, x):
-    return record(lambda given: [function(*given)], [x], []).finish(compiler.lower)
+    return record(lambda given: [function(*given)], [x], []).finish(tiered.compile)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import keras_dml
-from keras_dml import cli, compiler, reporting
-from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
+from keras_dml import cli, reporting
 from keras_dml.compiler.record.recording import record
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list.executor import CommandList, FusedList
 from keras_dml.parallel import buckets, job, launching
 from keras_dml.runtime import adapters
 
@@ -38,7 +39,7 @@ def test_buckets_leave_while_the_backward_pass_goes_on(kind, device, group, monk
         return [each + 0 for each in exchange.summed([weight.grad for weight in weights], share)]
 
     batches = torch.randn(2, 200, 200).to(device)
-    recording = record(step, [batches[0].clone()], weights).finish(lambda graph: compiler.lower(graph, kind))
+    recording = record(step, [batches[0].clone()], weights).finish(lambda graph: tiered.compile(graph, kind))
     names = [each.name for each in recording.executable.graph.instructions if each.name in ("mm", "send", "receive")]
     assert names[4:] == [*["mm", "send", "mm"] * 3, "mm", "send", *["receive"] * 4]
     found = recording([batches[1].clone()])

@@ -92,7 +92,7 @@ def test_an_adapter_that_cannot_be_opened_hides_no_other(run_python):
             keras_dml.use_device(0)
         with pytest.warns(UserWarning, match="Adapter 0 cannot be opened.*Adapter 1 is used instead"):
             device = keras_dml.use_device("auto")
-        assert device.index == 1 and adapters.native().device_name(1).startswith(sound[0].name)
+        assert device.index == 1 and engines.current().module.device_name(1).startswith(sound[0].name)
         with pytest.raises(keras_dml.DeviceError, match="Adapter 0 cannot be opened"):
             torch.ones(2).to("privateuseone:0")
 
@@ -140,7 +140,7 @@ def test_an_adapter_that_fails_with_tiled_resources_names_the_setting(run_python
         import keras_dml, os, pytest
 
         os.environ["KERAS_DML_TILED"] = "never"
-        with pytest.raises(keras_dml.DeviceError, match="KERAS_DML_TILED is 'never'. Set it to 0"):
+        with pytest.raises(keras_dml.DeviceError, match="KERAS_DML_TILED must be 1 or 0, not 'never'"):
             keras_dml.use_device(0)
         del os.environ["KERAS_DML_TILED"]
         with pytest.raises(keras_dml.DeviceError, match="Adapter 0 cannot be opened.*set KERAS_DML_TILED=0"):

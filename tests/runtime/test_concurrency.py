@@ -38,7 +38,7 @@ def test_four_threads_predict_with_one_model(jit_compile):
 
 
 def thread_state():
-    held = (native.thread.listener, native.LOCK._is_owned(), torch._C._len_torch_dispatch_stack())
+    held = (native.thread.tracer, native.LOCK._is_owned(), torch._C._len_torch_dispatch_stack())
     return held, torch.is_grad_enabled(), str(torch._C._dispatch_tls_local_exclude_set())
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import keras_dml
-from keras_dml.runtime import dxcore
+from keras_dml.d3d12 import dxcore
 
 MIB = 1 << 20
 
@@ -61,7 +61,7 @@ def test_the_limit_comes_from_the_budget_at_the_start(run_python, counters, firs
         from keras_dml.runtime import adapters
         from keras_dml.runtime.usage import in_units
 
-        adapters.native()  # It loads the adapter, and opens none.
+        adapters._engine()  # It loads the adapter, and opens none.
         software.set_budget(225 << 20)
         with pytest.raises(keras_dml.DeviceError, match="too little free memory.*Close other programs"):
             keras_dml.use_device(0)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import keras_dml
-from keras_dml.runtime import errors, hresults
+from keras_dml.d3d12 import hresults
+from keras_dml.runtime import errors
 from keras_dml.tensors import buffers
 
 MM = torch.ops.aten.mm.default

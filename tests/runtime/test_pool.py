@@ -18,7 +18,7 @@ def test_first_steps_do_not_pool_every_size(run_python, counters):
             model.predict_on_batch(x)
             peaks.append(software.counters().peak_bytes >> 20)
         assert peaks[1] < 48 and peaks[2] > 90, peaks
-        pool.release(keras_dml.current_device())
+        keras_dml.engines.current().trim(keras_dml.current_device())
         assert software.counters().allocated_bytes < 4 << 20
     """
     run_python(code, {"SOFTDML_TILED": "0"})

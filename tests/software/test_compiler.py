@@ -6,8 +6,8 @@ import struct
 
 import pytest
 
-from keras_dml.compiler.shaders import dxil
-from keras_dml.compiler.shaders.bitcode import FLOAT
+from keras_dml.kernels.dxil import builder
+from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.software.compiler import arithmetic, buffers, rewrites, threads
 from keras_dml.software.compiler.builder import Builder
 from keras_dml.software.compiler.container import read_bitcode
@@ -154,9 +154,9 @@ def test_a_select_on_a_comparison_of_its_operands_becomes_an_extreme(order, yes,
 def test_a_shader_over_the_limits_is_refused(toolchain, monkeypatch, floats, views, fault):
     from keras_dml.software.compiler.backend import Backend
 
-    monkeypatch.setattr(dxil, "_MAX_SHARED", 1 << 20)
-    monkeypatch.setattr(dxil, "_MAX_VIEWS", 100)
-    shader = dxil.Shader(1, [dxil.View(FLOAT)] * views)
+    monkeypatch.setattr(builder, "_MAX_SHARED", 1 << 20)
+    monkeypatch.setattr(builder, "_MAX_VIEWS", 100)
+    shader = builder.Shader(1, [builder.View(FLOAT)] * views)
     shader.shared(FLOAT, floats)
     with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
         Backend("x86-64", [])._translate(shader.finish())

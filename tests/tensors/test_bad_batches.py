@@ -9,7 +9,8 @@ import torch
 from keras import layers, ops
 
 import keras_dml
-from keras_dml.compiler.executors import default, trial
+from keras_dml.executors import tiered
+from keras_dml.executors.validation import trial
 from keras_dml.keras_patches.training import calls
 from keras_dml.tensors import checks
 from tests.training import arrays, assert_close, assert_equal, on, randomize
@@ -68,7 +69,7 @@ def test_fit_stops_before_the_batch_in_an_eager_a_recorded_and_a_replayed_step(o
 
 @pytest.mark.parametrize("executor", ["python", "command-list", "fused"])
 def test_a_loop_that_skips_the_batches_which_raise(executor, device, monkeypatch):
-    monkeypatch.setenv(default.VARIABLE, executor)
+    monkeypatch.setenv(tiered.VARIABLE, executor)
 
     def job(_):
         model, (x, y), losses = network(), data(5), []

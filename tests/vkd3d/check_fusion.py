@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from keras_dml.compiler.executors import self_test
-from keras_dml.compiler.executors.command_list import timing
-from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors import autotune
+from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.validation import self_test
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import models, programs
 from tests.compiler.fusion.comparing import always, check
@@ -31,7 +31,7 @@ def test_random_programs(seed, device):
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training(name, monkeypatch):
-    monkeypatch.setattr(timing.Stopwatch, "__call__", staticmethod(always(0)))  # Our products, and not DirectML's.
+    monkeypatch.setattr(autotune.Stopwatch, "__call__", staticmethod(always(0)))  # Our products, and not DirectML's.
     (actual, executors), (expected, _) = (models.train(name, each, monkeypatch) for each in ("fused", "python"))
     assert executors == {"fused list"}
     assert_close(actual, expected, 1e-5)

@@ -6,11 +6,12 @@ import math
 import re
 import sys
 
-from keras_dml import software
+from keras_dml import environment, software
 from keras_dml.cli.bench import tables
 from keras_dml.cli.bench.models import MODELS, QUICK, REAL, SETS, SIZES
 from keras_dml.cli.bench.processes import run_job
 from keras_dml.cli.bench.records import ADAPTER_MODES, MODES, OPTIONAL_MODES, PLUGIN_MODES, Job, Report, Result
+from keras_dml.engines.base import DeviceError
 from keras_dml.runtime import adapters, choosing
 
 SUMMARY = "time training on an adapter"
@@ -102,9 +103,9 @@ def run(options: argparse.Namespace) -> int:
 def _choose_adapter(options: argparse.Namespace) -> int:
     index = choosing.resolve(choosing.normalize(options.device or adapters.variable() or "auto"), None)
     if index is None:
-        raise adapters.DeviceError("The device must be an adapter. To time the CPU alone, use --modes cpu.")
+        raise DeviceError("The device must be an adapter. To time the CPU alone, use --modes cpu.")
     if options.dry and software.counters() is None:
-        raise adapters.DeviceError("--dry needs the software adapter: a GPU's kernels cannot be skipped.")
+        raise DeviceError("--dry needs the software adapter: a GPU's kernels cannot be skipped.")
     return index
 
 
@@ -118,7 +119,7 @@ def _progress(text: str, end: str = "\n") -> None:
 
 
 def _word(text: str) -> str:
-    return text.strip(" \t'\"").lower()
+    return environment.unquote(text).lower()
 
 
 def _models(pattern: str) -> list[str]:

@@ -5,7 +5,7 @@ import sys
 
 from keras_dml import activation, software
 from keras_dml.cli.bench.records import ADAPTER_MODES, Job
-from keras_dml.runtime import hresults
+from keras_dml.d3d12 import hresults
 
 _SHORTAGE = re.compile(r"out of memory|not enough .*memory|can't allocate memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
 

@@ -10,13 +10,15 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 import torch
-from torch._ops import OpOverload
 
-from keras_dml import activation, reporting
+from keras_dml import activation, engines, reporting
 from keras_dml.cli.doctor import large_probes, probes
 from keras_dml.cli.doctor.findings import Finding
+from keras_dml.d3d12 import dxcore
 from keras_dml.dispatch import check_mode, forcing
-from keras_dml.runtime import adapters, dxcore, errors, usage
+from keras_dml.engines.base import DeviceError, NoAdapterError
+from keras_dml.runtime import adapters, errors, usage
+from keras_dml.torch_compat import OpOverload
 
 # Each is a module whose `examine` says what is right, or raises. They import Keras, and a broken one is a finding too.
 _TRIALS = {
@@ -91,12 +93,12 @@ def main(path: str, choice: str, *on_cpu: str) -> None:
         try:
             device = activation.use_device(choice or _first_of_all(log))
             if device.type == "cpu":
-                raise adapters.DeviceError("The CPU is what the doctor compares with. Give it an adapter.")
-            if errors.is_lost(device):
-                raise adapters.NoAdapterError(f"Adapter {device.index} does not give back its first tensor.")
+                raise DeviceError("The CPU is what the doctor compares with. Give it an adapter.")
+            if engines.current().is_lost(device):
+                raise NoAdapterError(f"Adapter {device.index} does not give back its first tensor.")
         except ValueError as error:
             log(unusable=str(error))
-            log(mistaken=type(error) is adapters.DeviceError and _has_adapters())
+            log(mistaken=type(error) is DeviceError and _has_adapters())
             return
         adapter = adapters.list_devices()[device.index]
         system = dxcore.facts(adapter.name)
@@ -123,7 +125,7 @@ def _first_of_all(log: _Log) -> int:
 def _has_adapters() -> bool:
     try:
         return adapters.is_available()
-    except adapters.DeviceError:  # A variable is wrong.
+    except DeviceError:  # A variable is wrong.
         return False
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from keras_dml.compiler.executors import default, self_test
-from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
-from keras_dml.compiler.executors.validation import crashes, meta_commands, verdicts
+from keras_dml.d3d12 import Refused
 from keras_dml.dispatch.check_mode import MismatchError
-from keras_dml.runtime.direct3d.private_layout import Refused
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.validation import crashes, meta_commands, self_test, verdicts
 
 
 def examine(device: torch.device) -> str:
@@ -25,8 +25,8 @@ def _avoided(device: torch.device) -> Iterator[str]:
 
 
 def _self_tests(device: torch.device) -> str:
-    if default.choice() == "python":
-        return f"not tried, since {default.VARIABLE} is python"
+    if tiered.choice() == "python":
+        return f"not tried, since {tiered.VARIABLE} is python"
     for kind, subject in ((CommandList, "they"), (FusedList, "fused kernels")):
         try:
             self_test.require(device, kind, anew=True)

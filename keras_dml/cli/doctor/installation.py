@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from keras_dml.cli.doctor.findings import Finding
-from keras_dml.runtime import adapters, dxcore
+from keras_dml.d3d12 import dxcore
 from keras_dml.version import __version__
 
 # Each package's lowest supported version, and the first that is too new.
@@ -51,8 +51,8 @@ def _package(name: str) -> Finding:
 def _system() -> Finding:
     detail = platform.platform()
     if sys.platform == "win32":
-        ok = sys.getwindowsversion().build >= adapters.WINDOWS_BUILD or bool(dxcore.listed())
-        return Finding("system", ok, detail if ok else f"{detail}; torch-directml needs {adapters.WINDOWS}")
+        ok = sys.getwindowsversion().build >= dxcore.WINDOWS_BUILD or bool(dxcore.listed())
+        return Finding("system", ok, detail if ok else f"{detail}; torch-directml needs {dxcore.WINDOWS}")
     if "microsoft" not in platform.release().lower():
         return Finding("system", True, f"{detail}; outside Windows and WSL 2 there is only the software adapter")
     missing = [name for name in ("libd3d12.so", "libd3d12core.so", "libdxcore.so") if not _is_library(name)]

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_dml import environment
 from keras_dml.cli.doctor.findings import BadChoice, Examination, Finding
-from keras_dml.runtime.adapters import TILED, unquote
 
 _START = "import sys; sys.path.append(sys.argv[1]); from keras_dml.cli.doctor.child import main; main(*sys.argv[2:])"
+TILED = "KERAS_DML_TILED"
 _CPU_OPS = "KERAS_DML_CPU_OPS"
 _MOST_CRASHES = 4
 _UNTILED = f"Without tiled resources it opens, as in the findings below. So set {TILED}=0."
@@ -28,7 +29,7 @@ def examine(choice: str, timeout: float) -> Iterator[Finding | Examination]:
         run = functools.partial(_run_child, text, timeout, {})
         events, death = run([])
         failure = None if _all(events, "adapter") else _failure(events, death)
-        if failure and not isinstance(failure, BadChoice) and not unquote(os.environ.get(TILED, "")):
+        if failure and not isinstance(failure, BadChoice) and not environment.read(TILED):
             untiled = functools.partial(_run_child, text, timeout, {TILED: "0"})
             if _all((again := untiled([]))[0], "adapter"):
                 run, (events, death) = untiled, again
@@ -69,7 +70,7 @@ def _completed(
         if remaining:
             events, death = run(adapter.cpu_operators)
     if adapter.cpu_operators:
-        already = unquote(os.environ.get(_CPU_OPS, "")).replace(";", " ").replace(",", " ").split()
+        already = environment.read(_CPU_OPS).replace(";", " ").replace(",", " ").split()
         adapter.setting = f"{_CPU_OPS}={','.join(dict.fromkeys([*already, *adapter.cpu_operators]))}"
     return adapter
 
@@ -79,14 +80,14 @@ def _all(events: Events, kind: str) -> list[Any]:
 
 
 def _run_child(choice: str, timeout: float, settings: dict[str, str], on_cpu: list[str]) -> Outcome:
-    environment = {**os.environ, "KERAS_BACKEND": "torch", "KERAS_DML_CHECK": "0", "PYTHONIOENCODING": "utf-8"}
+    variables = {**os.environ, "KERAS_BACKEND": "torch", "KERAS_DML_CHECK": "0", "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryDirectory() as folder:
         log, root = Path(folder, "events.jsonl"), Path(__file__).absolute().parents[3]
         log.touch()
         try:
             done = subprocess.run(
                 [sys.executable, "-c", _START, str(root), str(log), choice, *on_cpu],
-                env=environment | settings,
+                env=variables | settings,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",

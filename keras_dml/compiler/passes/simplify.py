@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.compiler.graph import COPY, Buffer, Graph, Instruction, Operand, Role, substitute
 from keras_dml.dispatch import fallback
 from keras_dml.runtime import native
@@ -124,7 +125,7 @@ def _evaluate(each: Instruction) -> dict[Buffer, Tensor]:
     written: dict[Buffer, Any] = (
         {} if each.results else {x: buffers.empty((x.size,), x.dtype, x.device) for x, _, _ in each.writes}
     )
-    with native.below_autograd():
+    with torch_compat.below_autograd():
         operands = substitute(
             lambda x: x.of(written[x.buffer] if x.buffer.tensor is None else x.buffer.tensor), (each.args, each.kwargs)
         )

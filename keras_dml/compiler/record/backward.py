@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keras_dml.compiler.executors import Executable, Executor
+from keras_dml import layout, torch_compat
+from keras_dml.compiler.executable import Executable, Executor
 from keras_dml.compiler.graph import COPY, Buffer, Graph, Instruction, Operand, Role
-from keras_dml.compiler.record import tracer
+from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.gradients import GradientEffects, Owner, resolve
 from keras_dml.compiler.record.recording import Attempt, Output, Recording, add_outputs, distinct, fill
 from keras_dml.runtime import native
-from keras_dml.tensors import buffers, layout, memory, wrappers
+from keras_dml.tensors import buffers, memory, wrappers
 from keras_dml.tensors.autograd_graph import leaves_of, needs_formula, nodes_after
 
 MOST_KEPT = 256 << 20  # It is held twice, in the arena and out of it.
@@ -65,7 +66,7 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
         return [places.get(id(x)) for x in grads], found, bool(aliased)
 
     try:
-        template, found, is_aliased = tracer.traced(tape, differentiate)
+        template, found, is_aliased = tracing.traced(tape, differentiate)
     except RuntimeError as error:
         return f"its backward pass cannot be recorded ({str(error).partition(chr(10))[0]})"
     if is_aliased:
@@ -196,7 +197,7 @@ class _Node(torch.autograd.Function):
         grads = [x for x, is_so in zip(given, call.differentiable, strict=True) if is_so]
         if all(x is None for x in grads):
             return (None,) * len(ctx.needs_input_grad)
-        if needs_formula(*grads) or tracer.is_busy() or any(x is None or x.layout is not torch.strided for x in grads):
+        if needs_formula(*grads) or tracing.is_busy() or any(x is None or x.layout is not torch.strided for x in grads):
             call.is_outgrown = True
             found = iter(_by_running_again(ctx, given))
         else:
@@ -212,7 +213,7 @@ def _cut(items: Sequence[Tensor], last: int) -> tuple[Sequence[Tensor], Sequence
 
 
 def _versions(owners: Sequence[Owner], inputs: Sequence[Tensor]) -> list[int]:
-    return [x._version for x in resolve(owners, inputs)]
+    return [torch_compat.version_of(x) for x in resolve(owners, inputs)]
 
 
 def _packed(x: Tensor) -> Tensor:
@@ -239,7 +240,7 @@ def _by_running_again(ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tens
         if grad is not None and _versions(sources, ctx.inputs) != versions:
             raise changed_since()
     old = ctx.old
-    with native.aside():
+    with native.raw_mode():
         flat = [buffers.restride(x, (len(was),), (1,)) for x, was in zip(call.rewound, old, strict=True)]
     present, shut = [x.detach().clone() for x in call.forward.written], [True]
     try:

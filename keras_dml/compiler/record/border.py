@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from keras_dml import layout, torch_compat
 from keras_dml.compiler.graph import Buffer, Role
 from keras_dml.compiler.record.tape import Tape
-from keras_dml.tensors import layout
-from keras_dml.tensors.wrappers import Window
+from keras_dml.tensors.wrappers import OffsetView
 
 # A window's own attributes, and one that Keras's activations set and only its TensorFlow backend reads.
 _UNSEEN = frozenset({"root", "fetch_root", "_keras_logits"})
@@ -17,7 +17,7 @@ _UNSEEN = frozenset({"root", "fetch_root", "_keras_logits"})
 
 def is_plain(x: Tensor) -> bool:
     """Whether a tensor has no class, attribute or hook of its own."""
-    if type(x) not in (Tensor, Window) or x.retains_grad or x._backward_hooks or x._post_accumulate_grad_hooks:
+    if type(x) not in (Tensor, OffsetView) or x.retains_grad or x._backward_hooks or x._post_accumulate_grad_hooks:
         return False
     return all(name in _UNSEEN or (name == "_keras_mask" and value is None) for name, value in vars(x).items())
 
@@ -26,7 +26,7 @@ def aliased(tape: Tape, tensors: Sequence[Tensor]) -> set[int]:
     """The places of those that share memory with another of them, with an argument or with state."""
     views: dict[Buffer, list[int]] = collections.defaultdict(list)
     for place, x in enumerate(tensors):
-        views[tape.operand(x.root if isinstance(x, Window) else x).buffer].append(place)
+        views[tape.operand(x.root if isinstance(x, OffsetView) else x).buffer].append(place)
     found: set[int] = set()
     for buffer, places in views.items():
         if buffer.role is not Role.TEMPORARY or _overlap([tensors[place] for place in places]):
@@ -39,12 +39,12 @@ def _overlap(views: Sequence[Tensor]) -> bool:
 
     A window comes back as a dense copy, so one that repeats an element counts too.
     """
-    if any(isinstance(x, Window) and x.numel() > layout.span(x.shape, x.stride()) for x in views):
+    if any(isinstance(x, OffsetView) and x.numel() > layout.span(x.shape, x.stride()) for x in views):
         return True
     if len(views) == 1:
         return False
     reach = max(x.storage_offset() + layout.span(x.shape, x.stride()) for x in views)
-    with torch._C._DisableTorchDispatch():
+    with torch_compat.no_dispatch_modes():
         taken = torch.zeros(reach, dtype=torch.bool, device="cpu")
         for x in views:
             part = taken.as_strided(x.shape, x.stride(), x.storage_offset())

@@ -9,27 +9,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keras_dml import patching
+from keras_dml import patching, torch_compat
+from keras_dml.engines.base import LOCK
 from keras_dml.runtime import native
-from keras_dml.runtime.adapters import LOCK
 from keras_dml.tensors.autograd_graph import leaves_of, nodes_from
 
 Owner = Tensor | int  # A tensor, or the place of an argument.
-_grad: Any = vars(torch._C.TensorBase)["grad"]  # Using it is not heard by a listener.
+_grad: Any = vars(torch_compat.TensorBase)["grad"]  # Using it is not heard by a tracer.
 get_grad, set_grad = _grad.__get__, _grad.__set__
 _REACHES_OUT = "its backward pass goes on into what was computed before it; compute that inside too"
 _OLD_GRADIENTS = "it reads or adds to the gradients from before it"
 
 
 def _get(x: Tensor) -> Tensor | None:
-    if listener := native.thread.listener:
-        listener.gradients.use(x, replaces=False)
+    if tracer := native.thread.tracer:
+        tracer.gradients.use(x, replaces=False)
     return get_grad(x)
 
 
 def _set(x: Tensor, grad: Tensor | None = None) -> None:
-    if listener := native.thread.listener:
-        listener.gradients.use(x, replaces=True)
+    if tracer := native.thread.tracer:
+        tracer.gradients.use(x, replaces=True)
     set_grad(x, grad)
 
 
@@ -145,7 +145,7 @@ class GradientLog:
         return any(id(x) not in self._replaced for x in lasting)
 
     def unpacking(self) -> None:
-        node: Any = torch._C._current_autograd_node()
+        node: Any = torch_compat.current_autograd_node()
         if self._frees and node is not None:
             self._spent.add(node._sequence_nr())
 

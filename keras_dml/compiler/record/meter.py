@@ -5,7 +5,7 @@ from keras_dml.compiler.record.tape import Tape
 
 
 class Meter(Tape):
-    """A listener that notes, in bytes, the most that new tensors held at once, and the largest of them."""
+    """A tracer that notes, in bytes, the most that new tensors held at once, and the largest of them."""
 
     peak = largest = _bound = 0
 

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keras_dml.compiler.executors import Executable, Executor
+from keras_dml import torch_compat
+from keras_dml.compiler.executable import Executable, Executor
 from keras_dml.compiler.graph import Graph, Operand
-from keras_dml.compiler.record import border, tracer
+from keras_dml.compiler.record import border, tracing
 from keras_dml.compiler.record.gradients import (
     GradientEffects,
     Owner,
@@ -27,11 +28,10 @@ from keras_dml.compiler.record.gradients import (
 )
 from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT, Tape
 from keras_dml.compiler.verifier import InvalidGraph
+from keras_dml.d3d12 import Refused, Region
 from keras_dml.runtime import native
-from keras_dml.runtime.direct3d import private_layout
 from keras_dml.tensors import checks, draws, dtypes, rebinding, sharing
-from keras_dml.tensors.autograd_graph import version
-from keras_dml.tensors.wrappers import Window
+from keras_dml.tensors.wrappers import OffsetView
 
 Step = Callable[[Sequence[Tensor]], list[Any]]
 KEEPS_A_TENSOR = "it keeps a tensor from one step to the next outside of a Keras variable"
@@ -68,17 +68,17 @@ class Recording:
 
     def accepts(self, arguments: Sequence[Tensor]) -> bool:
         """A window is read before the step begins, so it must not be a view of what the step changes."""
-        windows = [x for x in arguments if isinstance(x, Window)] if self.written else ()
+        windows = [x for x in arguments if isinstance(x, OffsetView)] if self.written else ()
         return self.gradients.hold(arguments) and not (windows and self._writes_to(windows))
 
     def _writes_to(self, tensors: Iterable[Tensor]) -> bool:
         try:
             return not self._written_regions.isdisjoint(map(sharing.region, tensors))
-        except private_layout.Refused:  # It cannot be told.
+        except Refused:  # It cannot be told.
             return True
 
     @functools.cached_property
-    def _written_regions(self) -> set[private_layout.Region]:
+    def _written_regions(self) -> set[Region]:
         """They stay where they are for as long as it `holds`."""
         return set(map(sharing.region, self.written))
 
@@ -87,10 +87,10 @@ class Recording:
             checks.settle(device)
         for device in self.statuses:
             checks.settle_others(device)
-        given = [x.stretch() if isinstance(x, Window) else x for x in arguments]
+        given = [x.stretch() if isinstance(x, OffsetView) else x for x in arguments]
         self.gradients.begin(arguments)
         for tensor in resolve(self.modified, arguments):  # Autograd, and autocast's cache, tell a change by this.
-            torch._C._increment_version(tensor)
+            torch_compat.increment_version(tensor)
         for device in self.checked:
             checks.begin(device)
         outputs = self.executable([*given, *(draw() for draw in self.draws), *map(checks.status, self.statuses)])
@@ -159,27 +159,27 @@ def record(
     tape = Tape(is_gated or any(checks.is_pending(x.device) for x in inputs))
     generators = _host_generators(user_code)
     given = [tape.add_input(x) for x in inputs]
-    versions = {id(x): version(x) for x in (*inputs, *known)}
+    versions = {id(x): torch_compat.version_of(x) for x in (*inputs, *known)}
     required = [x.requires_grad for x in inputs]
     with hearing_grad():
-        results = tracer.traced(tape, lambda: step(inputs))
+        results = tracing.traced(tape, lambda: step(inputs))
     tape.gradients.is_over = True
     if _host_generators(user_code) != generators:
         tape.refuse("it draws random numbers on the host")
     if tape.draws:
         tape.require_generator(draws.state())
-    if any(isinstance(x, Window) for x in inputs) and any(tape.has_written(x.buffer) for x in given):
+    if any(isinstance(x, OffsetView) for x in inputs) and any(tape.has_written(x.buffer) for x in given):
         tape.refuse(WRITES_AN_ARGUMENT)
 
-    results = [*map(tracer.released, results)]
+    results = [*map(tracing.released, results)]
     returned = distinct(x for x in results if isinstance(x, Tensor))
     cleared = tape.gradients.changed()
-    grads = [(x, tracer.released(grad)) for x in cleared if (grad := get_grad(x)) is not None]
+    grads = [(x, tracing.released(grad)) for x in cleared if (grad := get_grad(x)) is not None]
     for x, grad in grads:
         set_grad(x, grad)
     tensors = distinct([*returned, *(grad for _, grad in grads)])
     places = {id(x): place for place, x in enumerate(tensors)}
-    aliased, outputs = tracer.traced(tape, lambda: add_outputs(tape, tensors))
+    aliased, outputs = tracing.traced(tape, lambda: add_outputs(tape, tensors))
     if any(places[id(x)] in aliased or x.requires_grad or not border.is_plain(x) for _, x in grads):
         tape.refuse("it leaves a gradient that shares its memory, or has a gradient or attributes of its own")
 
@@ -227,4 +227,4 @@ def _modified(tape: Tape, known: Sequence[Tensor], versions: dict[int, int]) -> 
     """The tensors from before the step whose version it has raised."""
     before = tape.versions | versions
     lasting = distinct([*known, *(x for x in tape.state() if x is not None)])
-    return [x for x in lasting if version(x) != before[id(x)]]
+    return [x for x in lasting if torch_compat.version_of(x) != before[id(x)]]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keras_dml.compiler.executors import Executable, Executor
+from keras_dml.compiler.executable import Executable, Executor
 from keras_dml.compiler.record.gradients import Owner, owners_of, resolve
 from keras_dml.compiler.record.recording import Attempt, Recording, fill
 from keras_dml.tensors.autograd_graph import leaves_of, nodes_from

@@ -7,25 +7,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from keras_dml import reporting
+from keras_dml import layout, reporting, torch_compat
 from keras_dml.compiler.graph import ALLOCATE, COPY, Buffer, Instruction, Operand, Role
-from keras_dml.compiler.record import tracer
+from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.gradients import GradientLog
 from keras_dml.dispatch import fallback
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, checks, constants, draws, layout, memory, wrappers
-from keras_dml.tensors.autograd_graph import version
-from keras_dml.tensors.wrappers import Window
+from keras_dml.tensors import buffers, checks, constants, draws, memory, wrappers
+from keras_dml.tensors.wrappers import OffsetView
+from keras_dml.torch_compat import OpOverload
 
 WRITES_AN_ARGUMENT = "it writes to one of its arguments"
 _where = native.primitive(aten.where.self)
 
 
 class Tape:
-    """A `native.Listener`. It keeps no tensor of the step alive, so recording takes no more memory than running."""
+    """A `native.Tracer`. It keeps no tensor of the step alive, so recording takes no more memory than running."""
 
     def __init__(self, is_gated: bool = False) -> None:
         self.instructions: list[Instruction] = []
@@ -72,19 +71,19 @@ class Tape:
         operand = self._new(tensor, Role.CONSTANT if constants.is_constant(tensor) else Role.STATE, _alias(tensor))
         if operand.buffer.role is Role.STATE:
             self._state[operand.buffer] = weakref.ref(tensor)
-            self.versions[id(tensor)] = version(tensor)
+            self.versions[id(tensor)] = torch_compat.version_of(tensor)
         return operand
 
     def add_input(self, tensor: Tensor) -> Operand:
         """A window's input is its stretch, so that one recording serves every offset."""
         self._arguments.add(id(tensor))
-        if not isinstance(tensor, Window):
+        if not isinstance(tensor, OffsetView):
             return self._new(tensor, Role.INPUT)
         stretch = tensor.stretch()
         self._windows[self._new(tensor.root, Role.INPUT).buffer] = stretch, tensor.storage_offset()
         return self._new(stretch, Role.INPUT)
 
-    def read_window(self, window: Window) -> Tensor:
+    def read_view(self, window: OffsetView) -> Tensor:
         """A view of an argument is recorded as a read of that one's stretch. The step gets the present values."""
         stretch, start = self._windows.get(self.operand(window.root).buffer, (None, 0))
         offset = window.storage_offset() - start
@@ -98,7 +97,7 @@ class Tape:
 
     def add_output(self, tensor: Tensor) -> Operand:
         """Call it while listening: a result that is not the step's own is copied."""
-        tensor = wrappers.plain(tracer.untraced(tensor))
+        tensor = wrappers.plain(tracing.unwrapped(tensor))
         operand = self.operand(tensor)
         is_own = operand.buffer in self._written and operand.buffer.role is Role.TEMPORARY
         return operand if is_own else self.operand(memory.clone(tensor))
@@ -144,18 +143,20 @@ class Tape:
             self._bind(view, self.operand(base).buffer)
 
     def run(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
-        args, kwargs = fallback.each(tracer.untraced, (args, kwargs))
+        args, kwargs = fallback.each(tracing.unwrapped, (args, kwargs))
         target: Any = args[1] if op is COPY else kwargs.get("out") if op.namespace == "aten" else None
         if not checks.is_ungated() and self._is_state(target) and (gate := self.gate(target.device)) is not None:
             return self._run_gated(op, args, kwargs, target, gate)
-        returned = tracer.unheard(op, args, kwargs)
+        returned = tracing.run_untraced(op, args, kwargs)
         if op is aten._reshape_alias.default:
             self.on_view(returned, args[0])
         elif op is ALLOCATE:
             self._new(returned, Role.TEMPORARY)
         else:
             named = fallback.each(lambda x: self.operand(x) if isinstance(x, Tensor) else x, (args, kwargs))
-            made: Sequence[Tensor] = () if op is COPY or op._schema.is_mutable else fallback.tensors(returned)
+            made: Sequence[Tensor] = (
+                () if op is COPY or torch_compat.schema(op).is_mutable else fallback.tensors(returned)
+            )
             results = tuple(None if self.has_touched(x) else self._new(x, Role.TEMPORARY) for x in made)
             self._append(Instruction(op, named[0], named[1], results))
         return returned
@@ -222,11 +223,11 @@ class Tape:
         return reference is not None and reference() is root
 
     def reading(self, tensor: Tensor) -> None:
-        if self.operand(tracer.untraced(tensor)).buffer in self._varying:
+        if self.operand(tracing.unwrapped(tensor)).buffer in self._varying:
             layer = fallback.current_layer()
             self._refuse_here(f"{f'layer {layer}' if layer else 'it'} reads a value back to the host")
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    with native.below_autograd():
-        return tracer.unheard(aten._reshape_alias.default, (tensor, tensor.shape, tensor.stride()), {})
+    with torch_compat.below_autograd():
+        return tracing.run_untraced(aten._reshape_alias.default, (tensor, tensor.shape, tensor.stride()), {})

@@ -48,8 +48,8 @@ def _averaged(optimizer: keras.Optimizer, grads: list[Any]) -> list[Tensor | Non
     known, key = _buckets.setdefault(optimizer, {}), tuple((at, x.shape, x.dtype, x.device) for at, x in given.items())
     failed = _failed(present[0].device)
     if key not in known:
-        if listener := native.thread.listener:
-            listener.refuse("its optimizer is given other gradients from step to step")
+        if tracer := native.thread.tracer:
+            tracer.refuse("its optimizer is given other gradients from step to step")
         known[key] = buckets.Buckets([failed, *present], repr(list(given)))
     any_failed, *sums = known[key].summed([failed, *present], steps.share(failed.device))
     if native.is_dml(failed):  # The worker at fault keeps its own message.

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 from keras.src.distribution import distribution_lib
 
-from keras_dml import reporting
+from keras_dml import environment, reporting
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches import versions
 from keras_dml.keras_patches.fast_paths import core, on_adapter
 from keras_dml.parallel import job
@@ -22,7 +23,7 @@ def is_parallel() -> bool:
 def list_devices(device_type: str | None = None) -> list[str]:
     """In a job of several workers, each worker is a device."""
     kind = (device_type or core.get_device()).lower().partition(":")[0]
-    if kind in ("gpu", "dml", adapters.DEVICE_TYPE):
+    if kind in ("gpu", "dml", DEVICE_TYPE):
         found = range(job.size()) if job.size() > 1 else adapters.gpus() if adapters.is_available() else []
         return [f"gpu:{index}" for index in found]
     return [f"cpu:{index}" for index in range(job.size())] if kind == "cpu" else []
@@ -30,7 +31,7 @@ def list_devices(device_type: str | None = None) -> list[str]:
 
 def initialize(job_addresses: str | None = None, num_processes: Any = None, process_id: Any = None) -> None:
     """What torchrun has set counts before the arguments. One process alone has nobody to meet."""
-    host, _, port = adapters.unquote((job_addresses or "").split(",")[0]).partition(":")
+    host, _, port = environment.unquote((job_addresses or "").split(",")[0]).partition(":")
     given = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": num_processes, "RANK": process_id}
     for name, value in given.items():
         if value not in (None, ""):

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import torch
 
-from keras_dml import weak
+from keras_dml import torch_compat, weak
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.parallel import job
 
@@ -75,7 +75,9 @@ class Totals:
         self._unlisted.before = {}
         for x in self._variables().values():
             tensor, version, value = self._known.get(id(x), (None, 0, 0))
-            self._before[id(x)] = value if version == x.value._version and tensor is x.value else _read(x)
+            self._before[id(x)] = (
+                value if version == torch_compat.version_of(x.value) and tensor is x.value else _read(x)
+            )
 
     def end_step(self, shares: list[float], logs: Any) -> Any:
         """The global logs. One that is a metric's result stays that, and any other number is averaged."""
@@ -96,7 +98,7 @@ class Totals:
             if parts := [each[key] for each in all_gains if key in each]:
                 total = before[key] + (np.mean(parts, 0) if x.aggregation == "mean" else np.sum(parts, 0))
                 x.assign(total := np.asarray(total).astype(x.dtype))
-                self._known[id(x)] = x.value, x.value._version, total.astype(np.float64)
+                self._known[id(x)] = x.value, torch_compat.version_of(x.value), total.astype(np.float64)
         listed = self._model.get_metrics_result()
         self._names = set(listed)
         if not isinstance(logs, dict) or set(logs) == self._names:

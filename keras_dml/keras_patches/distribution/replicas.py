@@ -9,10 +9,10 @@ import torch
 from keras.src.backend.common import global_state
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.parallel import buckets, job
-from keras_dml.tensors.autograd_graph import version
 
 _SEED_STRIDE = 0x3C6EF35F  # Layers often have seeds 1, 2 and 3, so adding the rank would give them each other's masks.
 _BATCH_NORMS = (keras.layers.BatchNormalization, torch.nn.modules.batchnorm._BatchNorm)
@@ -133,8 +133,8 @@ class State:
         for at, slot in enumerate(slots):
             x = slot.tensor
             last, last_version = self._marks.get(id(slot), (None, 0))
-            if x is not last or version(x) != last_version:
-                self._marks[id(slot)] = x, version(x)
+            if x is not last or torch_compat.version_of(x) != last_version:
+                self._marks[id(slot)] = x, torch_compat.version_of(x)
                 found.add(at)
         return found
 

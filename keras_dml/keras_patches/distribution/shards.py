@@ -13,13 +13,13 @@ from typing import Any
 import keras
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from torch import Tensor
-from torch.utils._pytree import tree_any, tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from keras_dml.keras_patches.distribution.digests import digest
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.parallel import job
 from keras_dml.runtime import native
+from keras_dml.torch_compat import pytree
 
 Batches = Iterator[tuple[Any, bool]]  # Each with whether it counts.
 
@@ -236,11 +236,13 @@ class Dealt(Lockstep):
 
 def _packed(value: Any) -> tuple[Any, bool]:
     """With copies of its tensors, since a view would be pickled with all of its base; and whether to upload them."""
-    return tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), value), tree_any(native.is_dml, value)
+    return pytree.tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), value), pytree.tree_any(
+        native.is_dml, value
+    )
 
 
 def _unpacked(value: Any, uploads: bool) -> Any:
-    return tree_map_only(Tensor, lambda x: x.to(core.get_device()), value) if uploads else value
+    return pytree.tree_map_only(Tensor, lambda x: x.to(core.get_device()), value) if uploads else value
 
 
 def _is_shared(value: int) -> bool:

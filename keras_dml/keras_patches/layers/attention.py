@@ -11,8 +11,8 @@ from torch import Tensor
 from keras_dml.keras_patches.fast_paths import can_skip, core, fast_path, overrides
 from keras_dml.keras_patches.layers.randomness import next_key
 from keras_dml.ops import generator
+from keras_dml.ops.composite.attention import attend, causal_mask, in_blocks
 from keras_dml.ops.elementwise import FLOATS
-from keras_dml.ops.fused.attention import attend, causal_mask, in_blocks
 
 _PROBE = "This probe for CUDA formats its tensors into a message, which reads them back."
 fast_path("nn", "_can_use_flash_attention", why=_PROBE, under_vmap=True)(lambda *_, **__: False)

@@ -11,15 +11,15 @@ from keras import Variable, config, layers
 from keras.src.losses import loss
 from torch import Tensor
 
-from keras_dml.compiler.record import tracer
+from keras_dml.compiler.record import tracing
 from keras_dml.keras_patches import versions
 from keras_dml.keras_patches.fast_paths import core, fast_path, is_open
+from keras_dml.ops.composite.activations import RecomputedActivation, Relu, Relu6
+from keras_dml.ops.composite.functions import IGNORED_LABEL, SparseCrossEntropy
 from keras_dml.ops.division import rough
-from keras_dml.ops.fused.activations import Relu, Relu6, Remaking
-from keras_dml.ops.fused.functions import IGNORED_LABEL, SparseCrossEntropy
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
-from keras_dml.tensors import constants, memory, recipes, transfer, wrappers
+from keras_dml.tensors import constants, memory, recompute, transfer, wrappers
 
 _AS_THEY_ARE = {np.dtype(name) for name in ("float32", "float16", "int32", "uint8", "bool")}  # Keras may narrow others.
 _EXACT = 1 << 24  # float32 holds every integer up to this.
@@ -27,7 +27,7 @@ _EXACT = 1 << 24  # float32 holds every integer up to this.
 
 def _cropped(original: Function, layer: keras.Layer, inputs: Any) -> Tensor:
     result = original(layer, inputs)
-    return result.clone() if isinstance(result, wrappers.Window) else result
+    return result.clone() if isinstance(result, wrappers.OffsetView) else result
 
 
 for _layer in (layers.Cropping1D, layers.Cropping2D, layers.Cropping3D):
@@ -56,7 +56,7 @@ def convert_to_tensor(x: Any, dtype: Any = None, sparse: Any = None, ragged: Any
 @fast_path("core", "convert_to_numpy", why="It detaches, moves and copies: a quarter of a small model's call.")
 def convert_to_numpy(x: Any) -> Any:
     is_plain = type(x) is Tensor and native.is_dml(x) and x.dtype is torch.float32
-    return transfer.download(x).numpy() if is_plain and not tracer.is_busy() else NotImplemented
+    return transfer.download(x).numpy() if is_plain and not tracing.is_busy() else NotImplemented
 
 
 @fast_path("numpy", "repeat", why="Older releases upload the count, and torch then needs it back.")
@@ -114,8 +114,10 @@ def _is_traced(x: Tensor) -> bool:
 
 def _remaking(function: Function, gradient: Function) -> Function:
     def activation(x: Any) -> Any:
-        recipe = recipes.find(x := core.convert_to_tensor(x))
-        return Remaking.apply(x, recipe, function, gradient)[0] if recipe and _is_traced(x) else NotImplemented
+        recipe = recompute.find(x := core.convert_to_tensor(x))
+        return (
+            RecomputedActivation.apply(x, recipe, function, gradient)[0] if recipe and _is_traced(x) else NotImplemented
+        )
 
     return activation
 

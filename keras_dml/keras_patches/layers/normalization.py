@@ -8,10 +8,10 @@ from keras import layers
 from torch import Tensor
 
 from keras_dml.keras_patches.fast_paths import core, fast_path, overrides
+from keras_dml.ops.composite.functions import BatchNorm
 from keras_dml.ops.elementwise import SMALL
-from keras_dml.ops.fused.functions import BatchNorm
 from keras_dml.ops.normalization import affine, standardize
-from keras_dml.tensors import recipes
+from keras_dml.tensors import recompute
 
 
 @fast_path(layers.BatchNormalization, "call", why="It takes some forty elementwise operators in training.")
@@ -34,7 +34,7 @@ def _train(layer: keras.Layer, inputs: Any, training: Any = None, mask: Any = No
         return standardize(x.float(), axis, mean, variance, eps, gamma, beta)
 
     if result.requires_grad and result.numel() > SMALL:
-        recipes.note(result, recipes.Recipe(again, (x, mean, variance, gamma, beta)))
+        recompute.note(result, recompute.Recompute(again, (x, mean, variance, gamma, beta)))
     return core.cast(result, layer.compute_dtype)
 
 

@@ -8,7 +8,7 @@ from keras import activations, layers, tree
 from torch import Tensor
 
 from keras_dml.keras_patches.fast_paths import can_skip, core, fast_path
-from keras_dml.ops.fused import sequences
+from keras_dml.ops.composite import sequences
 
 _FUSED = "A loop over the cell takes several times the dispatches."
 _PASSED_OVER = ("_compute_carry_and_output", "_compute_carry_and_output_fused", "get_dropout_mask")

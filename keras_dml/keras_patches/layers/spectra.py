@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from keras_dml.keras_patches.fast_paths import core, fast_path
-from keras_dml.ops.fused import fourier
+from keras_dml.ops.composite import fourier
 from keras_dml.tensors import constants
 
 _WHY = "Complex tensors are kept on the host."

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 import torch
 
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.keras_patches.optimizers import flat_state
 from keras_dml.keras_patches.training.guards import DIRECT_CALL
 from keras_dml.keras_patches.training.step_function import StepFunction
-from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.tensors import swapping
 from keras_dml.torch_patches import modules
 

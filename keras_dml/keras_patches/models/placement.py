@@ -14,12 +14,13 @@ from keras.src.backend.common import global_state
 from keras.src.backend.torch.layer import TorchLayer
 
 from keras_dml import patching, weak
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches import scopes, versions
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models import announcing, default_device, moving
 from keras_dml.keras_patches.models.parts import PARTS, Parts
 from keras_dml.patching import Function, patch, replace
-from keras_dml.runtime.adapters import DEVICE_TYPE, Adapter
+from keras_dml.runtime.adapters import Adapter
 from keras_dml.torch_patches import modules
 
 

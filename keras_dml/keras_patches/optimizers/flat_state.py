@@ -11,9 +11,9 @@ import keras
 import torch
 from torch import Tensor
 
-from keras_dml import weak
+from keras_dml import layout, weak
 from keras_dml.runtime import native
-from keras_dml.tensors import layout, memory, rebinding, swapping, wrappers
+from keras_dml.tensors import memory, rebinding, swapping, wrappers
 
 _ALONE = 1 << 20  # A larger variable is not worth the copies in and out.
 _GROUP = 1 << 22  # Bounds the memory of the temporaries.
@@ -27,8 +27,8 @@ class Group:
         self.sizes = [shape.numel() for shape in shapes]
         self._buffers: dict[str, Tensor] = {}
         if len(members) > 1 or not all(each[0]._value.is_contiguous() for each in slots.values()):
-            if listener := native.thread.listener:
-                listener.refuse("its optimizer is given other variables from step to step")
+            if tracer := native.thread.tracer:
+                tracer.refuse("its optimizer is given other variables from step to step")
             for name, variables in slots.items():
                 values = [variable._value for variable in variables]
                 self._buffers[name] = torch.cat([x.reshape(-1) for x in values])

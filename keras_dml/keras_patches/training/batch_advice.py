@@ -11,12 +11,13 @@ from typing import Any
 import keras
 import torch
 
-from keras_dml.compiler.record import tracer
+from keras_dml import engines
+from keras_dml.compiler.record import tracing
 from keras_dml.keras_patches import versions
 from keras_dml.keras_patches.fast_paths import core, on_adapter
 from keras_dml.keras_patches.training import footprint
 from keras_dml.patching import Function, patch
-from keras_dml.runtime import errors, pool, recovery, usage
+from keras_dml.runtime import pool, recovery, usage
 
 _BATCH = "_failed_batch"
 
@@ -41,7 +42,7 @@ def _loop(original: Function, model: keras.Model, /, *args: Any, **kwargs: Any) 
 
 def _advice(error: BaseException, model: keras.Model, training: bool) -> str | None:
     get = vars(error).pop(_BATCH)
-    if not on_adapter() or tracer.is_busy() or recovery.lost:
+    if not on_adapter() or tracing.is_busy() or recovery.lost:
         return None
     device = torch.device(core.get_device())
     _clear_frames(error)
@@ -49,9 +50,9 @@ def _advice(error: BaseException, model: keras.Model, training: bool) -> str | N
     batch = get()
     rows, sample = footprint.batch_size(batch), footprint.first_rows(batch, max(footprint.ROWS))
     del get, batch
-    errors.is_lost(device)  # It waits for the queue, which holds the batch.
+    engines.current().is_lost(device)  # It waits for the queue, which holds the batch.
     stats = usage.measure(device.index or 0)
-    offered = usage.pool_limit(stats) or stats["budget"] or stats["total"]
+    offered = usage.limit(device.index or 0) or stats["budget"] or stats["total"]
     if not offered:
         return None
     grown = footprint.growth(model, sample, training)
@@ -66,7 +67,7 @@ def _advice(error: BaseException, model: keras.Model, training: bool) -> str | N
         return own + others + grown.at(rows).need(training)
 
     def is_too_many(rows: int) -> bool:
-        return need(rows) > offered or grown.at(rows).largest > errors.MAX_BYTES
+        return need(rows) > offered or grown.at(rows).largest > engines.current().target(device).max_buffer_bytes
 
     figures = (
         f"With a batch of {rows}, {'training' if training else 'this step'} needs {_about(need(rows))}, of which "

@@ -8,19 +8,19 @@ import torch
 from keras.src.backend.common.masking import get_keras_mask
 from torch import Tensor
 
-from keras_dml import compiler
-from keras_dml.compiler.record import backward, border, spent, tracer
+from keras_dml import layout, torch_compat
+from keras_dml.compiler.record import backward, border, spent
 from keras_dml.compiler.record.recording import Attempt
 from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT
+from keras_dml.engines.base import DEVICE_TYPE
+from keras_dml.executors import tiered
 from keras_dml.keras_patches.training import signatures
 from keras_dml.keras_patches.training.guards import Snapshot
-from keras_dml.keras_patches.training.recordings import Entry, Outside
+from keras_dml.keras_patches.training.recordings import ClosureGuard, Entry
 from keras_dml.keras_patches.training.replayed import DEBUGGED, Replayed
 from keras_dml.keras_patches.training.signatures import Arguments
 from keras_dml.keras_patches.training.user_code import trace
-from keras_dml.keras_patches.training.user_code.reach import Models, Reach
-from keras_dml.runtime.adapters import DEVICE_TYPE
-from keras_dml.tensors import layout
+from keras_dml.keras_patches.training.user_code.reach import Models, ReachableState
 
 _FAMILIAR = 4  # A recording costs about ten calls, so it waits for some sign that there will be many.
 _MAX_COUNTED, _RECENT = 1024, 8
@@ -35,14 +35,16 @@ class Call(Replayed):
         self._calls = 2  # A model that is called a few times is not spared its pool.
 
     def _arguments(self, data: Any) -> Arguments:
-        if torch.is_grad_enabled() and tracer.has_saving_hooks():  # A checkpoint counts on the same tensors twice.
+        if (
+            torch.is_grad_enabled() and torch_compat.has_saved_tensor_hooks()
+        ):  # A checkpoint counts on the same tensors twice.
             raise signatures.Unrecordable
         arguments = Arguments(data, is_call=True)
         if sum(map(_bytes_copied, arguments.tensors)) > backward.MOST_KEPT:
             raise signatures.Unrecordable
         return arguments
 
-    def _is_familiar(self, arguments: Arguments) -> bool:
+    def _is_hot(self, arguments: Arguments) -> bool:
         if (count := self._counts[arguments.signature]) >= _FAMILIAR:
             return True
         if len(self._counts) >= _MAX_COUNTED:
@@ -50,7 +52,7 @@ class Call(Replayed):
         self._counts[arguments.signature] = count + 1
         return False
 
-    def _finish(self, attempt: Attempt, outside: Outside | None) -> Any:
+    def _finish(self, attempt: Attempt, outside: ClosureGuard | None) -> Any:
         """A step's results go to Keras, which takes their values. These go to the user, who can see all of them."""
         tape, returned = attempt.tape, attempt.returned
         if any(tape.has_written(x.buffer) for x in attempt.graph.inputs[: len(attempt.inputs)]):
@@ -63,9 +65,9 @@ class Call(Replayed):
             tape.refuse("its result shares memory with another, with an argument or with a weight; clone() it")
         differentiable = [x for x in returned if x.requires_grad]
         if not differentiable:
-            return attempt.finish(compiler.lower)
+            return attempt.finish(tiered.compile)
         if all(map(tape.gradients.is_spent, differentiable)):
-            return spent.finish(attempt, compiler.lower)
+            return spent.finish(attempt, tiered.compile)
         effects = attempt.gradients
         if effects.cleared or effects.marked or any(x.requires_grad for x in tape.state(written=True) if x is not None):
             tape.refuse("its result can still be differentiated, and it changes weights or gradients; detach() it")
@@ -75,7 +77,7 @@ class Call(Replayed):
             tape.refuse("it puts hooks on its tensors")
         if not trace.Trace.is_possible():
             tape.refuse(DEBUGGED)
-        return backward.finish(attempt, compiler.lower, trace.forbidden())
+        return backward.finish(attempt, tiered.compile, trace.forbidden())
 
     def _run(self, entry: Entry, arguments: Arguments) -> list[Any]:
         if not isinstance(entry.recording, backward.Differentiable):
@@ -116,7 +118,7 @@ class Jitted(Call):
     def __call__(self, data: Any) -> Any:
         return super().__call__(signatures.on_device(data))
 
-    def _is_familiar(self, arguments: Arguments) -> bool:
+    def _is_hot(self, arguments: Arguments) -> bool:
         """A recording keeps its arguments alive, so when another model comes, those that are not in use go."""
         if (objects := arguments.objects) not in self._recent:
             self._recordings.keep(lambda other: other.objects in self._recent)
@@ -126,5 +128,5 @@ class Jitted(Call):
     def _follows(self, snapshot: Snapshot) -> bool:
         return True
 
-    def _watched(self, reach: Reach) -> Any:
+    def _watched(self, reach: ReachableState) -> Any:
         return Models(reach)

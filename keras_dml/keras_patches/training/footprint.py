@@ -12,7 +12,7 @@ import torch
 from keras import tree
 from torch import Tensor
 
-from keras_dml.compiler.record import tracer
+from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.meter import Meter
 from keras_dml.keras_patches.fast_paths import core
 
@@ -77,7 +77,7 @@ def _forward(model: keras.Model, batch: Any, training: bool) -> Pass:
             model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
 
     with _without_effect(model), torch.set_grad_enabled(training):
-        tracer.traced(meter, run)
+        tracing.traced(meter, run)
     return Pass(meter.peak, meter.largest)
 
 

@@ -53,7 +53,7 @@ class Snapshot(Walk):
         self._watched_bytes = 0
         self._start(root)
         self._finish()
-        if self.host_bytes > MAX_HOST_BYTES and any(isinstance(x, wrappers.Hosted) for x in self.tensors.values()):
+        if self.host_bytes > MAX_HOST_BYTES and any(isinstance(x, wrappers.HostTensor) for x in self.tensors.values()):
             self._block("large tensors of a dtype that the adapter lacks")
         self.rebinding = rebinding.Watch(self.tensors.values())
         self.fingerprint: Hashable = tuple(self._records)

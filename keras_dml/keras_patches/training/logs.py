@@ -14,6 +14,7 @@ from keras.src.callbacks.callback_list import CallbackList
 from keras.src.utils import python_utils
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.keras_patches import versions
 from keras_dml.keras_patches.fast_paths import core, fast_path, is_open
 from keras_dml.patching import Function, patch
@@ -44,7 +45,7 @@ def _loop(original: Function, *args: Any, **kwargs: Any) -> Any:
 @patch(core.Variable, "_direct_assign", why="In a loop that reads its own results, a gate saves a read-back.")
 def _assign(original: Function, variable: keras.Variable, value: Any) -> None:
     old = variable._value
-    can_gate = checks.any_pending() and checks.is_deferring() and not native.thread.listener
+    can_gate = checks.any_pending() and checks.is_deferring() and not native.thread.tracer
     if not (can_gate and native.is_dml(old) and native.is_dml(value)) or (gate := checks.gate(old.device)) is None:
         return original(variable, value)
     with torch.no_grad():
@@ -104,7 +105,9 @@ def fetched(all_logs: list[Any]) -> list[Any]:
 
 def _as_it_is_now(x: Any) -> Any:
     """A log may be a metric's own variable, or a view of it, and the next step changes that."""
-    is_state = isinstance(x, torch.nn.Parameter) or (isinstance(x, Tensor) and (x.is_inference() or x._version))
+    is_state = isinstance(x, torch.nn.Parameter) or (
+        isinstance(x, Tensor) and (x.is_inference() or torch_compat.version_of(x))
+    )
     return x.detach().clone() if is_state else x
 
 

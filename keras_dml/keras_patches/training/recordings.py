@@ -20,11 +20,11 @@ Key = tuple[Hashable, Version]
 
 
 @dataclasses.dataclass
-class Outside:
+class ClosureGuard:
     """What the user's code reaches, for one version of the model and the objects that it was given."""
 
     key: tuple
-    snapshot: Any  # A `Reach`, or its `Models`.
+    snapshot: Any  # A `ReachableState`, or its `Models`.
 
     def holds(self) -> bool:
         """A number that has been assigned again is no change."""
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     structure: Any  # Of the step's results, and of the losses that these layers add.
     layers: list[keras.Layer]
     snapshot: Snapshot  # It keeps alive the objects by whose ids the version is known.
-    outside: Outside | None
+    outside: ClosureGuard | None
     reachable: dict[int, Tensor]  # What the step can get at without being given it. No argument may be one of them.
     # The recorded arguments that code which was not followed may also have reached in another way. The recording
     # could not tell those uses from the argument's, so it takes no other tensor in the place of one that lives.

@@ -9,23 +9,23 @@ from typing import Any
 import keras
 from keras.src.backend.common import global_state
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from keras_dml import compiler, reporting
-from keras_dml.compiler.executors import default
-from keras_dml.compiler.executors.command_list import arena
-from keras_dml.compiler.record import tracer
+from keras_dml import reporting
+from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.recording import KEEPS_A_TENSOR, Attempt, record
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import arena
 from keras_dml.keras_patches.fast_paths import is_open
 from keras_dml.keras_patches.training import guards, recordings, settings, signatures
 from keras_dml.keras_patches.training.guards import Guard, Snapshot, Version
-from keras_dml.keras_patches.training.recordings import Entry, Outside, Recordings
+from keras_dml.keras_patches.training.recordings import ClosureGuard, Entry, Recordings
 from keras_dml.keras_patches.training.signatures import Arguments
-from keras_dml.keras_patches.training.user_code.reach import Reach
+from keras_dml.keras_patches.training.user_code.reach import ReachableState
 from keras_dml.keras_patches.training.user_code.trace import Trace
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native, pool
 from keras_dml.tensors import checks
+from keras_dml.torch_compat import pytree
 
 _IMAGE_LAYERS = "keras.src.layers.preprocessing.image_preprocessing."
 _SCOPES = ("stateless_scope", "symbolic_scope", "autocast_scope", "remat_scope_stack", "current_call_ctx")
@@ -47,7 +47,7 @@ _thread = _Thread()
 
 @patch(keras.Layer, "_clear_losses", why="A recording must know whose losses a step replaces.")
 def _clear_losses(original: Function, layer: keras.Layer) -> None:
-    if _thread.is_inside and native.thread.listener:
+    if _thread.is_inside and native.thread.tracer:
         _thread.cleared.add(id(layer))
     original(layer)
 
@@ -59,7 +59,7 @@ def supports_jit(layers: Sequence[keras.Layer]) -> bool:
 
 def is_free() -> bool:
     """Whether a replay would pass by nothing that this thread is in the middle of."""
-    if _thread.is_inside or not is_open() or tracer.is_busy():
+    if _thread.is_inside or not is_open() or tracing.is_busy():
         return False
     return not any(map(global_state.get_global_attribute, _SCOPES))
 
@@ -72,7 +72,7 @@ class Replayed:
     def __init__(self, root: Any, name: str, function: Callable[[Any], Any], mode: Callable[[], Any]) -> None:
         self._root, self._name, self._function, self._get_mode = root, name, function, mode
         self._mode, self._recordings, self.guard = None, Recordings(), Guard(root)
-        self._outside: Outside | None = None  # What the user's code reached when it was last followed.
+        self._outside: ClosureGuard | None = None  # What the user's code reached when it was last followed.
         self._reason: str | None = None  # Why it runs eagerly.
         self.replays = self._calls = self._slow_calls = 0
         self._checks = checks.count()  # At the start of the last call.
@@ -98,7 +98,7 @@ class Replayed:
                 self._count_slow_call()
             return self._eager(data)
         follows_checks, self._checks = checks.count() != self._checks, checks.count()
-        if not self._is_familiar(arguments):
+        if not self._is_hot(arguments):
             return self._eager(arguments.data)
         is_followed = False
         if len(self._recordings) or self._recordings.can_pay:
@@ -122,20 +122,20 @@ class Replayed:
     def _arguments(self, data: Any) -> Arguments:
         return Arguments(data, is_call=False)
 
-    def _is_familiar(self, arguments: Arguments) -> bool:
+    def _is_hot(self, arguments: Arguments) -> bool:
         return True
 
     def _follows(self, snapshot: Snapshot) -> bool:
         return self._mode == "auto" and bool(snapshot.user_code)
 
-    def _watched(self, reach: Reach) -> Any:
+    def _watched(self, reach: ReachableState) -> Any:
         return reach
 
     def _before_recording(self, snapshot: Snapshot) -> None:
         """It runs as the start of the recorded call."""
 
-    def _finish(self, attempt: Attempt, outside: Outside | None) -> Any:
-        return attempt.finish(compiler.lower)
+    def _finish(self, attempt: Attempt, outside: ClosureGuard | None) -> Any:
+        return attempt.finish(tiered.compile)
 
     def _run(self, entry: Entry, arguments: Arguments) -> list[Any]:
         return entry.recording(arguments.tensors)
@@ -175,19 +175,21 @@ class Replayed:
             return DEBUGGED
         return None if supports_jit(snapshot.layers) else "one of its layers does not support jit_compile"
 
-    def _known(self, arguments: Arguments, version: Version) -> Outside | None:
+    def _known(self, arguments: Arguments, version: Version) -> ClosureGuard | None:
         """What the user's code reached when it was last followed, if that is still the same."""
         outside, key = self._outside, (arguments.objects, version)
         return outside if outside and outside.key == key and outside.holds() else None
 
-    def _following(self, arguments: Arguments, work: Callable[[], Any], follows: bool) -> tuple[Any, Outside | None]:
+    def _following(
+        self, arguments: Arguments, work: Callable[[], Any], follows: bool
+    ) -> tuple[Any, ClosureGuard | None]:
         if not follows:
             return work(), None
         with (trace := Trace()).running():
             results = work()
         (snapshot, version), objects = self.guard.look(), arguments.objects
-        reach = Reach([self._root, *(x.value for x in objects)], trace, snapshot)
-        self._outside = outside = Outside((objects, version), self._watched(reach))
+        reach = ReachableState([self._root, *(x.value for x in objects)], trace, snapshot)
+        self._outside = outside = ClosureGuard((objects, version), self._watched(reach))
         return results, outside
 
     def _run_eagerly(self, arguments: Arguments, is_followed: bool) -> Any:
@@ -217,12 +219,12 @@ class Replayed:
         results = self._eager(data)
         return pytree.tree_flatten((results, {at: list(x._losses) for at, x in enumerate(layers) if x._losses}))
 
-    def _record(self, arguments: Arguments, outside: Outside | None, follows_checks: bool) -> Any:
+    def _record(self, arguments: Arguments, outside: ClosureGuard | None, follows_checks: bool) -> Any:
         own, version = self.guard.look()
         before: Any = outside.snapshot if outside else own
         earlier = self._recordings.get((arguments.signature, version))
         obstacle = outside and self._obstacle(before)
-        if isinstance(before, Reach) and before.obstacle:
+        if isinstance(before, ReachableState) and before.obstacle:
             obstacle = before.obstacle + _OR_ELSE
         if any(id(x) in before.tensors or (earlier and id(x) in earlier.reachable) for x in arguments.tensors):
             obstacle = obstacle or "one of its arguments is a tensor that it also reaches in another way"
@@ -230,7 +232,7 @@ class Replayed:
             version.refusals, self._outside = version.refusals + 1, None
             self._explain(obstacle)
             return self._run_eagerly(arguments, False)
-        default.choice()  # A mistake in it shows before the step has run.
+        tiered.choice()  # A mistake in it shows before the step has run.
         arena.make_room(signatures.device())
         self._recordings.book(recordings.RECORDING)
         structures = []

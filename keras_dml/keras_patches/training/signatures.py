@@ -10,14 +10,14 @@ import torch
 from keras import config
 from keras.src.backend.common import global_state
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from keras_dml.compiler.record import border
 from keras_dml.dispatch import registry
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.training import guards
-from keras_dml.runtime.adapters import DEVICE_TYPE
 from keras_dml.tensors import dtypes
+from keras_dml.torch_compat import pytree
 
 _parsed = functools.cache(torch.device)
 _CONTAINERS = (list, tuple, dict)

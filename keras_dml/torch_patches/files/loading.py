@@ -5,10 +5,10 @@ import importlib
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch
-from keras_dml.runtime.adapters import DEVICE_TYPE
+from keras_dml.torch_compat import pytree
 
 
 def _is_adapter(device: Any) -> bool:
@@ -36,7 +36,7 @@ class _Moving:
 
     def _call(self, method: Function, *args: Any, **kwargs: Any) -> Any:
         with torch.device("cpu"):
-            return tree_map_only(torch.Tensor, lambda x: x.to(self._device), method(*args, **kwargs))
+            return pytree.tree_map_only(torch.Tensor, lambda x: x.to(self._device), method(*args, **kwargs))
 
     def __getitem__(self, index: Any) -> Any:
         return self._call(self._source.__getitem__, index)

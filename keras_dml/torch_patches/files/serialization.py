@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from keras_dml import atomic_files
+from keras_dml import atomic_files, engines
+from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch
-from keras_dml.runtime import adapters, errors, processes
-from keras_dml.runtime.adapters import DEVICE_TYPE
+from keras_dml.runtime import adapters, processes
 from keras_dml.tensors import sharing, wrappers
-from keras_dml.tensors.wrappers import Hosted, Window, Wrapper
+from keras_dml.tensors.wrappers import HostTensor, OffsetView, Wrapper
 from keras_dml.torch_patches.files import weights_only
 
 _SAVED_FROM = "_directml_device"  # On a tensor, in the file.
@@ -50,7 +50,7 @@ _saving = _Saving()
 
 def register() -> None:
     torch.serialization.register_package(1, lambda storage: getattr(storage, _WANTED_ON, None), _restore_storage)
-    for kind in (Tensor, torch.nn.Parameter, Window, Hosted):
+    for kind in (Tensor, torch.nn.Parameter, OffsetView, HostTensor):
         ForkingPickler.register(kind, _reduce_for_a_process)
 
 
@@ -66,9 +66,9 @@ def _on_host(tensor: Tensor) -> Tensor:
     """A CPU tensor with the same values. Within one `torch.save`, those of one buffer share a storage."""
     if _saving.buffers is None or not tensor.numel():
         return tensor.cpu()
-    if isinstance(tensor, Hosted):
+    if isinstance(tensor, HostTensor):
         return tensor.cpu() if tensor.origin or tensor.pairs else tensor.host.detach()
-    if not (isinstance(tensor, Window) or sharing.has_buffer(tensor)):
+    if not (isinstance(tensor, OffsetView) or sharing.has_buffer(tensor)):
         return tensor.cpu()
     return _in_copy_of_buffer(tensor, Tensor.cpu, _saving.buffers)
 
@@ -96,7 +96,9 @@ def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A loaded CPU tensor on another device, where those of one storage share a buffer."""
     storage = tensor.untyped_storage()
     is_plain = tensor.is_cpu and tensor.numel() and not (tensor.is_conj() or tensor.is_neg())
-    if not is_plain or storage.nbytes() > errors.MAX_BYTES // 2:  # bfloat16 takes twice the room on an adapter.
+    if (
+        not is_plain or storage.nbytes() > engines.current().target(device).max_buffer_bytes // 2
+    ):  # bfloat16 takes twice the room on an adapter.
         return tensor.to(device)
     copies = vars(storage).setdefault(_COPIES, {})
     key = device, tensor.dtype
@@ -216,8 +218,8 @@ def _copied(tensor: Tensor, memo: dict) -> Tensor:
     """A view of the copy of a tensor's buffer that one `deepcopy` makes."""
     if not tensor.numel():
         return tensor.clone()
-    if isinstance(tensor, Hosted):
+    if isinstance(tensor, HostTensor):
         if tensor.origin or tensor.pairs:
             return tensor.clone()
-        return wrappers.hosted(copy.deepcopy(tensor.host.detach(), memo), tensor.device)
+        return wrappers.host_tensor(copy.deepcopy(tensor.host.detach(), memo), tensor.device)
     return _in_copy_of_buffer(tensor, Tensor.clone, memo)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import keras_dml
-from keras_dml.compiler.executors.command_list import arena, packing
-from keras_dml.runtime.direct3d import queues
+from keras_dml.executors.command_list import arena, packing
+from keras_dml.runtime import queues
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 from tests.training import assert_close, on
 

@@ -12,19 +12,18 @@ import pytest
 import torch
 
 import keras_dml
-from keras_dml import compiler
-from keras_dml.compiler.executors.command_list import schedule
-from keras_dml.compiler.executors.command_list.executor import CommandList
 from keras_dml.compiler.record.recording import record
-from keras_dml.runtime import native
-from keras_dml.runtime.direct3d import directml, queues
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import schedule
+from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.runtime import native, queues
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
 pytestmark = pytest.mark.unpoisoned
 
 
 def recorded(step, *inputs):
-    return record(step, inputs, []).finish(functools.partial(compiler.lower, executor=CommandList))
+    return record(step, inputs, []).finish(functools.partial(tiered.compile, executor=CommandList))
 
 
 def commands_of(recording):
@@ -180,10 +179,10 @@ def held(device):
     queue = queues.of(device)
     for _ in range(2):
         gc.collect()
-        with native.LOCK, native.aside():
+        with native.LOCK, native.raw_mode():
             queue.submit([], queues.Ticket())
         keras_dml.synchronize()
-    ours = len(queue._owned) + len(queue._retiring), len(directml.compiler_of(queue)._compiled)
+    ours = len(queue._owned) + len(queue._retiring), len(queues.compiler_of(queue)._compiled)
     return len(gc.get_objects()), (*ours, keras_dml.memory_stats()["allocated"])
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from keras_dml import compiler
-from keras_dml.compiler.executors.command_list import operators
-from keras_dml.compiler.executors.command_list.executor import CommandList
 from keras_dml.compiler.graph import ALLOCATE, ON_HOST
 from keras_dml.compiler.record.recording import record
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import operators
+from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.ops import elementwise
 from keras_dml.runtime import native
 
@@ -74,7 +74,7 @@ def bits(x):
 @pytest.mark.parametrize("name", CASES)
 def test_the_same_bits_as_eager(name, dtype, device):
     attempt = record(lambda given: list(CASES[name](given[0])), [numbers(0, dtype).to(device)], [])
-    recording = attempt.finish(functools.partial(compiler.lower, executor=CommandList))
+    recording = attempt.finish(functools.partial(tiered.compile, executor=CommandList))
     x = numbers(1, dtype).to(device)
     torch.testing.assert_close([*map(bits, recording([x]))], [*map(bits, CASES[name](x))], rtol=0, atol=0)
 

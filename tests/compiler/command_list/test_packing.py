@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from keras_dml.compiler.executors.command_list import packing
-from keras_dml.compiler.executors.command_list.packing import Item
-from keras_dml.runtime.errors import MAX_BYTES
+from keras_dml.executors.command_list import packing
+from keras_dml.executors.command_list.packing import Item
+
+MAX_BYTES = (1 << 32) - 256
 
 MIB = 1 << 20
 

@@ -10,15 +10,16 @@ import struct
 import pytest
 import torch
 
-from keras_dml import compiler
-from keras_dml.compiler import shaders
-from keras_dml.compiler.executors import self_test
+from keras_dml import kernels
 from keras_dml.compiler.passes import fusion
 from keras_dml.compiler.record.recording import record
-from keras_dml.compiler.shaders import container
-from keras_dml.compiler.shaders.formulas import FORMULAS
-from keras_dml.compiler.shaders.program import Fused, Loop
-from keras_dml.runtime import com, native
+from keras_dml.d3d12 import com
+from keras_dml.executors import tiered
+from keras_dml.executors.validation import self_test
+from keras_dml.kernels.codegen.formulas import FORMULAS
+from keras_dml.kernels.dxil import container
+from keras_dml.kernels.ir.program import Fused, Loop
+from keras_dml.runtime import native
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import programs
 from tests.compiler.fusion.comparing import always
@@ -55,7 +56,7 @@ def sample(device):
     found = {}
 
     def collect(graph):
-        with native.aside():
+        with native.raw_mode():
             instructions = fusion.fuse(graph, always(2)).instructions
             found.update((x.op.program, None) for x in instructions if isinstance(x.op, Fused))
         return self_test.CommandList(graph)
@@ -63,7 +64,7 @@ def sample(device):
     for function, tensors in [*jobs, *map(programs.make, range(30))]:
         inputs = [x.to(device) for x in tensors]
         attempt = record(lambda given, function=function: list(function(*given)), inputs, [])
-        attempt.finish(lambda graph: compiler.lower(graph, collect))
+        attempt.finish(lambda graph: tiered.compile(graph, collect))
     self_test._probe(device, collect)
     return list(found)
 
@@ -80,12 +81,12 @@ def test_the_sample_is_wide(sample):
 def test_it_accepts_them_all(sample):
     validate = Validator()
     for program in sample:
-        code = shaders.generate(program)
+        code = kernels.generate(program)
         assert validate(code) == code, program
 
 
 def test_it_refuses_a_wrong_one(sample):
-    code = shaders.generate(sample[0])
+    code = kernels.generate(sample[0])
     starts = struct.unpack_from("<5I", code, 32)
     parts = {code[at : at + 4]: code[at + 8 :][: struct.unpack_from("<I", code, at + 4)[0]] for at in starts}
     assert b"does not match" in Validator()(container.pack(parts | {b"SFI0": b"\1" + bytes(7)}))

@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from keras_dml import compiler
-from keras_dml.compiler.executors.command_list.executor import FusedList
 from keras_dml.compiler.record.recording import record
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list.executor import FusedList
 
 
 def always(number):
@@ -17,7 +17,7 @@ def always(number):
 def fused(function, inputs, judge=None):
     """Its recording. The graph is `executable.graph`."""
     attempt = record(lambda given: list(function(*given)), [x.clone() for x in inputs], [])
-    recording = attempt.finish(functools.partial(compiler.lower, executor=lambda graph: FusedList(graph, judge)))
+    recording = attempt.finish(functools.partial(tiered.compile, executor=lambda graph: FusedList(graph, judge)))
     assert not isinstance(recording, str), recording
     return recording
 

@@ -6,10 +6,10 @@ import torch
 
 from keras_dml import software
 from keras_dml.compiler.passes.fusion import grouping, teams
-from keras_dml.compiler.shaders import dxil
-from keras_dml.compiler.shaders.bitcode import FLOAT
+from keras_dml.d3d12 import Refused
+from keras_dml.kernels.dxil import builder
+from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.ops import idioms
-from keras_dml.runtime.direct3d.private_layout import Refused
 from tests.compiler.fusion.comparing import check, fused, names
 
 NAN, INF = torch.nan, torch.inf
@@ -190,7 +190,7 @@ def test_many_tensors_do_not_share_a_kernel(device):
 
 @pytest.mark.parametrize(("floats", "views"), [(8193, 1), (1, 65)])
 def test_a_shader_over_the_limits_is_not_made(floats, views):
-    shader = dxil.Shader(1, [dxil.View(FLOAT)] * views)
+    shader = builder.Shader(1, [builder.View(FLOAT)] * views)
     shader.shared(FLOAT, floats)
     with pytest.raises(Refused, match="Direct3D allows 32768 and 64"):
         shader.finish()

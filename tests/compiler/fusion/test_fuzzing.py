@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from keras_dml.compiler.passes.fusion import access, grouping, inlining, teams
-from keras_dml.compiler.shaders import program
+from keras_dml.kernels.ir import program
 from tests.compiler.fusion import programs
 from tests.compiler.fusion.comparing import check
 

@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
+from keras_dml import layout
 from keras_dml.compiler.passes.fusion import access
-from keras_dml.compiler.shaders import expressions, indices
-from keras_dml.tensors import layout
+from keras_dml.kernels.ir import expressions, indices
 
 
 def evaluate(x, values):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import keras_dml
-from keras_dml.compiler.executors.command_list import timing
 from keras_dml.compiler.passes import fusion
 from keras_dml.compiler.passes.fusion import access
+from keras_dml.executors import autotune
 from tests.compiler.fusion import models
 from tests.compiler.fusion.comparing import always
 from tests.training import assert_close, distance
@@ -27,7 +27,7 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training_and_predicting(name, monkeypatch, graphs):
     if name == "residual":
-        monkeypatch.setattr(timing.Stopwatch, "__call__", staticmethod(always(0)))
+        monkeypatch.setattr(autotune.Stopwatch, "__call__", staticmethod(always(0)))
     (actual, executors), (expected, _) = (models.train(name, each, monkeypatch) for each in ("fused", "python"))
     assert executors == {"fused list"}
     assert_close(actual, expected, 1e-5)

@@ -7,10 +7,11 @@ import torch
 from torch.nn import functional as F
 
 from keras_dml import caches
-from keras_dml.compiler.executors.command_list import programs, timing
-from keras_dml.compiler.executors.command_list.executor import CommandList
 from keras_dml.compiler.passes.fusion import definitions
-from keras_dml.compiler.shaders import program
+from keras_dml.executors import autotune
+from keras_dml.executors.command_list import programs
+from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.kernels.ir import program
 from tests.compiler.fusion.comparing import always, check, fused, names
 
 
@@ -109,7 +110,7 @@ def test_a_kernel_that_cannot_run_with_it_stays_apart(function, device):
 def choose(device, monkeypatch, tmp_path):
     """Takes DirectML's milliseconds and those of each tile. Gives the tiles in use, and how many were timed."""
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
-    monkeypatch.setattr(timing, "_MANY", 130**3)
+    monkeypatch.setattr(autotune, "_MANY", 130**3)
     measure = CommandList.seconds
 
     def run(theirs, *ours, side=130):

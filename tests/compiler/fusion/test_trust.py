@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from keras_dml import caches, reporting
-from keras_dml.compiler import shaders
-from keras_dml.compiler.executors import default, self_test, trial
-from keras_dml.compiler.executors.command_list import plans, programs
-from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
+from keras_dml import caches, kernels, reporting
 from keras_dml.compiler.passes import fusion
-from keras_dml.compiler.shaders.formulas import FORMULAS
-from keras_dml.runtime.direct3d.private_layout import Refused
+from keras_dml.d3d12 import Refused
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import plans, programs
+from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.validation import self_test, trial
+from keras_dml.kernels.codegen.formulas import FORMULAS
 from tests.compiler.fusion.comparing import check
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
@@ -23,11 +23,11 @@ def as_for_users(monkeypatch, tmp_path, device):
     """With a cache of its own, since some of these shaders are wrong."""
     self_test.require(device, CommandList)
     self_test.require(device, FusedList)
-    monkeypatch.delenv(default.VARIABLE, raising=False)
+    monkeypatch.delenv(tiered.VARIABLE, raising=False)
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
     monkeypatch.setattr(reporting, "_warned", set())
     monkeypatch.setattr(programs, "_made", {})
-    monkeypatch.setattr(default, "_OFTEN", 3)
+    monkeypatch.setattr(tiered, "_OFTEN", 3)
 
 
 def train(device, steps=7):
@@ -35,7 +35,7 @@ def train(device, steps=7):
     names = []
 
     def history(device):
-        trainer, losses = Trainer(device).record(executor=default.executor), []
+        trainer, losses = Trainer(device).record(executor=tiered.executor), []
         for _ in range(steps):
             losses.append(trainer())
             names.extend([trainer.run.executable.name] if device != "cpu" else [])
@@ -52,7 +52,7 @@ def test_a_small_step_is_fused_once_it_has_run_often(device):
 
 
 def test_a_large_step_is_fused_at_once(device, monkeypatch):
-    monkeypatch.setattr(default, "_MUCH", 1000)
+    monkeypatch.setattr(tiered, "_MUCH", 1000)
     assert train(device, 1) == (["fused list"], [])
 
 
@@ -62,7 +62,7 @@ def wrong_numbers(monkeypatch, device):
 
 
 def refused_shader(monkeypatch, device):
-    monkeypatch.setattr(shaders, "generate", lambda program: bytes(64))
+    monkeypatch.setattr(kernels, "generate", lambda program: bytes(64))
     return "the driver refused (CreateComputePipelineState failed"
 
 
@@ -96,7 +96,7 @@ def test_a_step_that_magnifies_rounding_passes_its_trial(device):
     weight = torch.randn(4099, generator=torch.Generator().manual_seed(0)).to(device)
     before = weight.cpu()
     attempt = self_test.record(lambda x: [y := x[0] * weight, (y - y.mean()).sum()], [weight * 2], [])
-    reference, candidate, inputs = default.PythonReplay(attempt.graph), FusedList(attempt.graph), [weight + 1]
+    reference, candidate, inputs = tiered.PythonReplay(attempt.graph), FusedList(attempt.graph), [weight + 1]
     with pytest.raises(trial.Differs):
         trial.run(attempt.graph, inputs, candidate, reference)
     trial.run(attempt.graph, inputs, candidate, reference, rounds=True)
@@ -117,9 +117,9 @@ def test_the_self_test_notices_a_driver_that_loses_nan_or_infinity(name, formula
 
 
 def test_a_second_run_generates_and_tries_nothing_unless_the_cache_is_damaged(device, monkeypatch):
-    monkeypatch.setenv(default.VARIABLE, " Fused ")
-    work, generate, run = [], shaders.generate, trial.run
-    monkeypatch.setattr(shaders, "generate", lambda program: work.append("shader") or generate(program))
+    monkeypatch.setenv(tiered.VARIABLE, " Fused ")
+    work, generate, run = [], kernels.generate, trial.run
+    monkeypatch.setattr(kernels, "generate", lambda program: work.append("shader") or generate(program))
     monkeypatch.setattr(trial, "run", lambda *args, **options: work.append("trial") or run(*args, **options))
 
     def as_a_new_process():

@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from keras_dml import caches, reporting
 from keras_dml.cli.doctor import command_lists
-from keras_dml.compiler.executors import default, self_test
-from keras_dml.compiler.executors.command_list import operators, programs
-from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
-from keras_dml.compiler.executors.validation import audit, meta_commands, substitutes, verdicts
-from keras_dml.compiler.executors.validation.verdicts import Way
+from keras_dml.d3d12 import Refused
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import operators, programs
+from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.validation import audit, meta_commands, self_test, substitutes, verdicts
+from keras_dml.executors.validation.verdicts import Way
 from keras_dml.runtime import bindings, native
-from keras_dml.runtime.direct3d.private_layout import Refused
 from keras_dml.runtime.native import aten
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
@@ -25,9 +25,9 @@ def new_process(monkeypatch, tmp_path, device):
     """A cache of its own, and a function that forgets what a process knows of the driver."""
     self_test.require(device, CommandList)
     self_test.require(device, FusedList)
-    monkeypatch.delenv(default.VARIABLE, raising=False)
+    monkeypatch.delenv(tiered.VARIABLE, raising=False)
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
-    monkeypatch.setattr(default, "_OFTEN", 2)
+    monkeypatch.setattr(tiered, "_OFTEN", 2)
 
     def start():
         for module, name in [(audit, "_settled"), (audit, "_substitutes"), (verdicts, "_ways"), (programs, "_made")]:
@@ -84,7 +84,7 @@ def warnings_of(function, *args):
 def training(name):
     def history(device):
         trainer = Trainer(device)
-        losses = [trainer(), trainer.record(executor=default.executor)(), trainer(), trainer()]
+        losses = [trainer(), trainer.record(executor=tiered.executor)(), trainer(), trainer()]
         assert device == "cpu" or trainer.run.executable.name == name
         return [*losses, *trainer.weights]
 
@@ -102,7 +102,7 @@ def test_a_wrong_product_is_caught_at_its_first_use_and_the_step_stays_fused(dev
 
 def test_our_product_takes_the_place_of_a_wrong_one_whatever_their_times(device, monkeypatch):
     def history(device):
-        trainer = Trainer(device, width=256, depth=1).record(rows=72, executor=default.executor)
+        trainer = Trainer(device, width=256, depth=1).record(rows=72, executor=tiered.executor)
         loss = trainer(72)
         assert device == "cpu" or "fused product" in str(trainer.run.executable._rungs[0].made.graph)
         return [loss, *trainer.weights]
@@ -117,7 +117,7 @@ def test_a_product_with_no_right_shader_runs_on_the_cpu(device, monkeypatch):
 
     doubled_products(monkeypatch)
     monkeypatch.setattr(substitutes, "_by_list", refuse)
-    monkeypatch.setenv(default.VARIABLE, "python")
+    monkeypatch.setenv(tiered.VARIABLE, "python")
     (message,) = warnings_of(assert_like_the_cpu, training("python"), device)
     assert "uses the CPU" in message
 
@@ -128,11 +128,11 @@ def test_where_a_fused_step_differs_the_cpu_decides_and_eager_work_follows(devic
         return [torch.linspace(-3, 3, 35).reshape(5, 7).to(device).tanh_()]
 
     floor_for_tanh(monkeypatch)
-    trainer, other = (Trainer(device).record(executor=default.executor) for _ in range(2))
+    trainer, other = (Trainer(device).record(executor=tiered.executor) for _ in range(2))
     assert warnings_of(lambda: [trainer(), other()]) == []  # A plain list has the same fault as eager work.
     (message,) = warnings_of(trainer)
     assert "gets tanh wrong" in message and "run the program again" in message
-    monkeypatch.setattr(default, "_OFTEN", 100)
+    monkeypatch.setattr(tiered, "_OFTEN", 100)
     for each in (trainer, other):
         twin = Trainer("cpu")
         twin.weights, batch = [x.detach().cpu().requires_grad_() for x in each.weights], each.batch()

@@ -7,13 +7,12 @@ import time
 import pytest
 
 from keras_dml import caches
-from keras_dml.compiler.executors import self_test
-from keras_dml.compiler.executors.command_list.executor import CommandList, FusedList
-from keras_dml.compiler.executors.validation import crashes
+from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.validation import crashes, self_test
 
 CONVOLVE = """
 import keras_dml, torch
-from keras_dml.compiler.executors import default
+from keras_dml.executors import tiered
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
 class Convolving(Trainer):
@@ -28,14 +27,14 @@ class Convolving(Trainer):
 def history(device):
     trainer = Convolving(device, 48, 1)
     seen = [trainer(16)]
-    trainer.record(16, default.executor)
+    trainer.record(16, tiered.executor)
     for _ in range(2):
         seen.append(trainer(16))
         if device != "cpu":
             print(trainer.run.executable.name)
     return [*seen, *trainer.weights]
 
-default._OFTEN = 2
+tiered._OFTEN = 2
 assert_like_the_cpu(history, keras_dml.current_device())
 assert keras_dml.software.take_reports() == []
 """
@@ -83,7 +82,7 @@ def failing(how):
     return f"""
 import os, keras_dml
 keras_dml.current_device()
-from keras_dml.runtime.direct3d.pipelines import Pipeline
+from keras_dml.d3d12.pipelines import Pipeline
 make = Pipeline.__init__
 Pipeline.__init__ = lambda *args: [{how}, make(*args)][1]
 {CONVOLVE}"""

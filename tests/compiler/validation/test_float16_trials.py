@@ -8,21 +8,22 @@ from keras import layers
 
 import keras_dml
 from keras_dml import caches
-from keras_dml.compiler.executors import default, self_test, trial
-from keras_dml.compiler.executors.command_list import programs
-from keras_dml.compiler.executors.command_list.executor import FusedList
-from keras_dml.compiler.executors.python_replay import PythonReplay
 from keras_dml.compiler.record.recording import record
-from keras_dml.compiler.shaders.formulas import FORMULAS
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import programs
+from keras_dml.executors.command_list.executor import FusedList
+from keras_dml.executors.python_replay import PythonReplay
+from keras_dml.executors.validation import self_test, trial
+from keras_dml.kernels.codegen.formulas import FORMULAS
 
 
 @pytest.fixture(autouse=True)
 def in_float16(monkeypatch, tmp_path, device):
     self_test.require(device, FusedList)
-    monkeypatch.setenv(default.VARIABLE, "fused")
+    monkeypatch.setenv(tiered.VARIABLE, "fused")
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
     monkeypatch.setattr(programs, "_made", {})
-    monkeypatch.setattr(default, "_CHANCES", 1)
+    monkeypatch.setattr(tiered, "_CHANCES", 1)
     keras.config.set_dtype_policy("mixed_float16")
     yield
     keras.config.set_dtype_policy("float32")

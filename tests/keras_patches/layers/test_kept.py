@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import keras_dml
 from keras_dml.compiler.record.tape import Tape
-from keras_dml.ops.fused import attention
+from keras_dml.ops.composite import attention
 from tests.training import arrays, assert_close, assert_equal, check_layer, fit, gradients, on
 
 X = np.random.default_rng(0).normal(size=(2, 132, 4, 256)).astype("float32")  # Over `SMALL`.

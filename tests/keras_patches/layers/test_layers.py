@@ -10,8 +10,8 @@ from keras import layers, ops
 
 import keras_dml
 from keras_dml.keras_patches.versions import keras_version
+from keras_dml.ops.composite import sequences
 from keras_dml.ops.elementwise import SMALL
-from keras_dml.ops.fused import sequences
 from tests.training import arrays, assert_close, assert_equal, check_layer, gradients, on, randomize
 
 pytestmark = [pytest.mark.keras, pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")]

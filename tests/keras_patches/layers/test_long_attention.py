@@ -7,7 +7,7 @@ import torch
 from keras import layers, ops
 
 import keras_dml
-from keras_dml.ops.fused import attention
+from keras_dml.ops.composite import attention
 from tests.keras_patches.layers.test_layers import PAIRS, floats, same_on_both
 from tests.training import assert_close, check_layer, fit, gradients, on
 

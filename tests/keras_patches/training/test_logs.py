@@ -98,7 +98,7 @@ class Counting(keras.metrics.Metric):
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("show", [lambda x: x, lambda x: x.value, lambda x: x.value.detach()[1:], lambda x: x[1]])
 def test_a_late_log_that_is_a_variable_or_its_view_has_its_own_steps_value(show, jit_compile):
-    class Listener(keras.callbacks.Callback):
+    class Tracer(keras.callbacks.Callback):
         async_safe = True
 
         def on_train_batch_end(self, batch, logs=None):
@@ -106,13 +106,13 @@ def test_a_late_log_that_is_a_variable_or_its_view_has_its_own_steps_value(show,
 
     model, seen = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]), []
     model.compile("sgd", "mse", metrics=[Counting(show)], jit_compile=jit_compile)
-    fit(model, X, X, 1, 1, callbacks=[Listener()])
+    fit(model, X, X, 1, 1, callbacks=[Tracer()])
     assert seen == list(range(1, 9))
 
 
 @pytest.mark.parametrize("verbose", [0, 1])
 def test_predictions_are_read_back_once_unless_a_callback_wants_them(verbose, counters):
-    class Listener(keras.callbacks.Callback):
+    class Tracer(keras.callbacks.Callback):
         async_safe = True
 
         def on_predict_batch_end(self, batch, logs=None):
@@ -123,5 +123,5 @@ def test_predictions_are_read_back_once_unless_a_callback_wants_them(verbose, co
     before = counters()
     predictions = model.predict(X, batch_size=2, verbose=verbose)
     assert (counters() - before).read_bytes < 1.1 * predictions.nbytes
-    model.predict(X, batch_size=2, verbose=verbose, callbacks=[Listener()])
+    model.predict(X, batch_size=2, verbose=verbose, callbacks=[Tracer()])
     assert_close(np.concatenate(seen), predictions, 0)

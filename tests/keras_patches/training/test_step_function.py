@@ -141,7 +141,7 @@ def test_callbacks_see_every_step_and_set_the_rate():
 
 
 def test_callbacks_that_can_wait_hear_of_every_step_in_order():
-    class Listener(keras.callbacks.Callback):
+    class Tracer(keras.callbacks.Callback):
         def __init__(self, async_safe):
             super().__init__()
             self.async_safe, self.seen = async_safe, []
@@ -149,9 +149,9 @@ def test_callbacks_that_can_wait_hear_of_every_step_in_order():
         def on_train_batch_end(self, batch, logs=None):
             self.seen.append((batch, logs["loss"], logs["accuracy"]))
 
-    listeners = [Listener(True), Listener(False)]
-    for listener in listeners:
-        fit(build(), np.tile(X, (4, 1)), np.tile(Y, 4), 1, batch=4, callbacks=[listener])
+    listeners = [Tracer(True), Tracer(False)]
+    for tracer in listeners:
+        fit(build(), np.tile(X, (4, 1)), np.tile(Y, 4), 1, batch=4, callbacks=[tracer])
     assert listeners[0].seen == listeners[1].seen and len(listeners[0].seen) == 20
 
 

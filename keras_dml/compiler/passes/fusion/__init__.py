@@ -1,9 +1,10 @@
 """Replaces a graph's elementwise operators, copies and sums by kernels of our own, which touch less memory."""
 
+from keras_dml import engines
 from keras_dml.compiler.graph import Buffer, Graph, Role
 from keras_dml.compiler.passes.fusion import bundling, decompositions, inlining, kernels, rivals
-from keras_dml.compiler.shaders import indices
-from keras_dml.runtime.direct3d import private_layout
+from keras_dml.d3d12 import Refused
+from keras_dml.kernels.ir import indices
 
 
 def fuse(graph: Graph, judge: rivals.Judge) -> Graph:
@@ -23,8 +24,8 @@ def one_buffer_for_each_allocation(graph: Graph) -> Graph:
     largest: dict[tuple[int, int], Buffer] = {}
     names = {}
     for buffer in sorted(state, key=lambda x: -x.size):
-        names[buffer] = largest.setdefault(private_layout.region(buffer.tensor)[:2], buffer)  # type: ignore[arg-type]
+        names[buffer] = largest.setdefault(engines.current().region(buffer.tensor)[:2], buffer)  # type: ignore[arg-type]
         if names[buffer].dtype is not buffer.dtype:
-            raise private_layout.Refused("it sees one tensor as two dtypes")
+            raise Refused("it sees one tensor as two dtypes")
     names = {old: new for old, new in names.items() if old is not new}
     return graph._replace(instructions=[each.renamed(names) for each in graph.instructions])

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from keras_dml.compiler.graph import Buffer, Operand
-from keras_dml.compiler.shaders import expressions, indices
-from keras_dml.compiler.shaders.nodes import Node
-from keras_dml.compiler.shaders.program import SECTOR
+from keras_dml.kernels.ir import expressions, indices
+from keras_dml.kernels.ir.nodes import Node
+from keras_dml.kernels.ir.program import SECTOR
 
 LARGE = 1 << 16  # In elements. Fewer stay in the GPU's cache.
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from keras_dml import layout
 from keras_dml.compiler.graph import Buffer, Graph, Instruction, Operand, Role
 from keras_dml.compiler.passes.fusion import recognizing, windows
 from keras_dml.compiler.passes.fusion.definitions import define
 from keras_dml.compiler.passes.simplify import drop_dead
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import layout
 
 
 def decompose(graph: Graph) -> Graph:

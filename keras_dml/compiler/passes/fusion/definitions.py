@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import float16, float32, int32, uint8
 
+from keras_dml import layout
 from keras_dml.compiler.graph import COPY, Instruction, Operand
-from keras_dml.compiler.shaders import expressions, indices
-from keras_dml.compiler.shaders.expressions import Team, apply, inside, literal, only_if
-from keras_dml.compiler.shaders.nodes import Node
+from keras_dml.kernels.ir import expressions, indices
+from keras_dml.kernels.ir.expressions import Team, apply, inside, literal, only_if
+from keras_dml.kernels.ir.nodes import Node
 from keras_dml.ops import idioms
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import layout
 
 At = Sequence[Node]
 Read = Callable[[Operand, At], Node]  # It broadcasts.

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from keras_dml.compiler.graph import Buffer, Instruction
 from keras_dml.compiler.passes.fusion import access
-from keras_dml.compiler.shaders import expressions, indices
-from keras_dml.compiler.shaders.nodes import Node
-from keras_dml.compiler.shaders.program import Store, nodes_of
+from keras_dml.kernels.ir import expressions, indices
+from keras_dml.kernels.ir.nodes import Node
+from keras_dml.kernels.ir.program import Store, nodes_of
 
 MAX_VIEWS, MAX_NODES = 28, 480
 _MAX_REDUCTIONS, _MAX_OPEN = 8, 32

@@ -6,14 +6,15 @@ import functools
 
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.compiler.graph import Buffer, Graph, Operand, Role
 from keras_dml.compiler.passes.fusion import access, grouping, teams, versions
 from keras_dml.compiler.passes.fusion.definitions import FEW_TERMS, At, Piece, Read
 from keras_dml.compiler.passes.fusion.versions import Action, Version
-from keras_dml.compiler.shaders import expressions, indices
-from keras_dml.compiler.shaders.nodes import Node, walk
-from keras_dml.compiler.shaders.program import Store
-from keras_dml.tensors import buffers, layout, memory
+from keras_dml.kernels.ir import expressions, indices
+from keras_dml.kernels.ir.nodes import Node, walk
+from keras_dml.kernels.ir.program import Store
+from keras_dml.tensors import buffers, memory
 
 _MAX_NODES, _MAX_SOURCES = 120, 10
 _MAX_USES = 64  # What has more is taken in slices, as a sequence is. It is stored, so that each is contiguous.

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from keras_dml.compiler.graph import Buffer, Instruction, Operand, Role
 from keras_dml.compiler.passes.fusion import access, grouping
 from keras_dml.compiler.passes.fusion.grouping import Group, Item
-from keras_dml.compiler.shaders import expressions, indices, pairing
-from keras_dml.compiler.shaders.nodes import Node
-from keras_dml.compiler.shaders.program import Fused, Loop, Product, Program, Store
+from keras_dml.kernels.ir import expressions, indices, vectorize
+from keras_dml.kernels.ir.nodes import Node
+from keras_dml.kernels.ir.program import Fused, Loop, Product, Program, Store
 
 
 def needed(items: Sequence[Item], outputs: Sequence[Operand]) -> list[Item]:
@@ -63,7 +63,7 @@ class _Views:
         sides = self._inputs, self._changed, self._outputs
         program = Program(tuple(loops), *(tuple(x.dtype for x in side) for side in sides[::2]))
         spans = [(self._starts[x], self._ends[x], x.dtype.itemsize) for x in self._numbers]
-        op = Fused(pairing.paired(program), tuple((start * size, (end - start) * size) for start, end, size in spans))
+        op = Fused(vectorize.paired(program), tuple((start * size, (end - start) * size) for start, end, size in spans))
         given, also, out = ([x.flat for x in side] for side in sides)
         return Instruction(op, (given, also), {"out": out})
 

@@ -8,10 +8,10 @@ from keras_dml.compiler.graph import Instruction, Operand
 from keras_dml.compiler.passes.fusion import access
 from keras_dml.compiler.passes.fusion.definitions import At, placed, rounded, suits
 from keras_dml.compiler.passes.fusion.windows import under
-from keras_dml.compiler.shaders import indices
-from keras_dml.compiler.shaders.expressions import apply, inside, literal, only_if
-from keras_dml.compiler.shaders.nodes import Node
-from keras_dml.compiler.shaders.program import TOTAL, Product, Sizes, Store
+from keras_dml.kernels.ir import indices
+from keras_dml.kernels.ir.expressions import apply, inside, literal, only_if
+from keras_dml.kernels.ir.nodes import Node
+from keras_dml.kernels.ir.program import TOTAL, Product, Sizes, Store
 from keras_dml.runtime.native import aten
 
 _ZERO, _ALWAYS = literal(0.0), literal(1)

@@ -7,13 +7,13 @@ import struct
 from collections.abc import Hashable
 from typing import Any
 
+from keras_dml import layout
 from keras_dml.compiler.graph import COPY, Buffer, Graph, Instruction, Operand, Role
 from keras_dml.compiler.passes.fusion import inlining
 from keras_dml.compiler.passes.fusion.definitions import define
 from keras_dml.compiler.passes.simplify import scope
 from keras_dml.ops import idioms
 from keras_dml.ops.idioms import Idiom
-from keras_dml.tensors import layout
 
 
 def recognize(graph: Graph) -> Graph:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from keras_dml.compiler.graph import Buffer, Instruction, Operand, Role
 from keras_dml.compiler.passes.fusion import access, kernels, products, splitting
 from keras_dml.compiler.passes.fusion.grouping import Group, Item, touched
-from keras_dml.compiler.shaders import indices
-from keras_dml.compiler.shaders.expressions import substitute
-from keras_dml.compiler.shaders.program import TILE, Product, Store
+from keras_dml.kernels.ir import indices
+from keras_dml.kernels.ir.expressions import substitute
+from keras_dml.kernels.ir.program import TILE, Product, Store
 
 
 class Rival(NamedTuple):

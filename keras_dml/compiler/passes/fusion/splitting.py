@@ -6,10 +6,10 @@ from keras_dml.compiler.graph import Buffer, Role
 from keras_dml.compiler.passes.fusion import access
 from keras_dml.compiler.passes.fusion.definitions import over
 from keras_dml.compiler.passes.fusion.grouping import Group
-from keras_dml.compiler.shaders import indices
-from keras_dml.compiler.shaders.expressions import inside, literal, only_if, substitute, value_of
-from keras_dml.compiler.shaders.nodes import Node
-from keras_dml.compiler.shaders.program import TILE, TOTAL, Product, Store
+from keras_dml.kernels.ir import indices
+from keras_dml.kernels.ir.expressions import inside, literal, only_if, substitute, value_of
+from keras_dml.kernels.ir.nodes import Node
+from keras_dml.kernels.ir.program import TILE, TOTAL, Product, Store
 
 _GROUPS = 512  # Enough for a large GPU.
 _FEWEST_TERMS, _MOST_PARTS, _UNROLLED = 256, 32, 8

@@ -6,10 +6,10 @@ import torch
 
 from keras_dml.compiler.graph import Buffer, Role
 from keras_dml.compiler.passes.fusion import access
-from keras_dml.compiler.shaders import expressions, indices
-from keras_dml.compiler.shaders.expressions import Team
-from keras_dml.compiler.shaders.nodes import Node, walk
-from keras_dml.compiler.shaders.program import ENOUGH, THREADS, Store
+from keras_dml.kernels.ir import expressions, indices
+from keras_dml.kernels.ir.expressions import Team
+from keras_dml.kernels.ir.nodes import Node, walk
+from keras_dml.kernels.ir.program import ENOUGH, THREADS, Store
 
 MAX_REDUCTIONS = 16  # Those of one kernel. Each takes 1 KiB of shared memory.
 _FEWEST, _MOST = 8, 2048  # The terms of one thread. More would lose accuracy.

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import NamedTuple
 
+from keras_dml import layout
 from keras_dml.compiler.graph import Buffer, Graph, Instruction, Operand, Role
 from keras_dml.compiler.passes.fusion.definitions import Definition, define
-from keras_dml.compiler.shaders.nodes import Node
-from keras_dml.tensors import layout
+from keras_dml.kernels.ir.nodes import Node
 
 _REWRITTEN = 8  # A write to this share of a temporary, or more, may rewrite all of it.
 

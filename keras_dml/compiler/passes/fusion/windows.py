@@ -8,9 +8,9 @@ from typing import Any
 from keras_dml.compiler.graph import Operand
 from keras_dml.compiler.passes.fusion import access
 from keras_dml.compiler.passes.fusion.definitions import At, Definition, Piece, Read, defines, over, placed, rounded
-from keras_dml.compiler.shaders import indices
-from keras_dml.compiler.shaders.expressions import apply, inside, literal, only_if
-from keras_dml.compiler.shaders.nodes import Node
+from keras_dml.kernels.ir import indices
+from keras_dml.kernels.ir.expressions import apply, inside, literal, only_if
+from keras_dml.kernels.ir.nodes import Node
 from keras_dml.runtime.native import aten
 
 Ints = Sequence[int]

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keras_dml import layout, torch_compat
 from keras_dml.runtime import native
-from keras_dml.tensors import layout
 
 BUFFERS = (np.ndarray, bytearray, array.array)
 _BY_ROWS = ("crow_indices", "col_indices", "values")
@@ -65,7 +65,7 @@ def _geometry(x: Any) -> Hashable:
 
 def outline(x: Any) -> Hashable:
     """What can be told of one without reading its data."""
-    return _geometry(x), isinstance(x, Tensor) and not x.is_inference() and x._version
+    return _geometry(x), isinstance(x, Tensor) and not x.is_inference() and torch_compat.version_of(x)
 
 
 def contents(x: Any) -> Hashable:

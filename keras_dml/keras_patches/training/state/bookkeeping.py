@@ -27,7 +27,7 @@ _RECORDS: dict[type, str] = {
     keras.Optimizer: DIRECT_CALL,
     torch.nn.RNNBase: "_flat_weight_refs",  # Weak references to what `_flat_weights` holds.
     functools.cached_property: "lock",
-    wrappers.Window: "root fetch_root",  # `rebinding` tells when it gets another buffer.
+    wrappers.OffsetView: "root fetch_root",  # `rebinding` tells when it gets another buffer.
 }
 _LOGGED = {"__init__", "compile", "fit", "evaluate", "predict", "save", "summary"}  # Tools wrap them, to log a run.
 _CLASS_CACHES = {"__slotnames__", "__annotations__", "_abc_impl"}  # Python's own, which it makes when first needed.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from keras_dml import torch_compat
 from keras_dml.keras_patches.training.user_code import libraries
 
 Items = Iterable[tuple[Any, Any]]  # Each is a label, such as an index or a name, and a value.
@@ -87,7 +88,7 @@ _ITEMS: dict[type, Callable[[Any], Items]] = {
     classmethod: _fields("__func__"),
     slice: _fields("start", "stop", "step"),
     np.ndarray: lambda x: enumerate(np.asarray(x).flat) if x.dtype == object else (),
-    torch._C.TensorBase: _fields("_backward_hooks", "_post_accumulate_grad_hooks"),
+    torch_compat.TensorBase: _fields("_backward_hooks", "_post_accumulate_grad_hooks"),
 }
 
 

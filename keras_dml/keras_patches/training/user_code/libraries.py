@@ -7,7 +7,8 @@ import types
 from typing import Any
 
 import numpy as np
-import torch
+
+from keras_dml import torch_compat
 
 # Their code is not followed, so a call into them must be harmless by these lists.
 _LIBRARIES = {"keras", "keras_hub", "keras_dml", "torch", "torch_directml", "numpy", "optree", "ml_dtypes", "absl"}
@@ -36,7 +37,7 @@ HEAP_TYPE = 1 << 9  # In a class's flags: it was made at run time.
 _CLASS_FACTORIES = ("types", "abc", "builtins", "dataclasses", "enum")
 _NATIVE_FUNCTIONS = (
     *(types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType, np.ufunc, type(np.sum)),
-    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket),
+    *(torch_compat.OpOverload, torch_compat.OpOverloadPacket),
 )
 
 

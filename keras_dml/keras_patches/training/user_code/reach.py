@@ -21,7 +21,7 @@ from keras_dml.keras_patches.training.user_code.trace import Trace
 _MODELS = (*guards.PARTS, torch.nn.Module, keras.Metric, keras.Loss, Tensor, types.FunctionType)
 
 
-class Reach(Snapshot):
+class ReachableState(Snapshot):
     """It goes where a model's snapshot stops: into the user's functions, modules and own objects.
 
     What is left that it cannot see into, and that the step may use, is an `obstacle`. It leaves the comparing of the
@@ -50,11 +50,11 @@ class Reach(Snapshot):
         is_compared = guard is not None and guard.last_snapshot is self._known
         return super().holds(same) and (is_compared or self._known.holds(same))
 
-    def renewed(self) -> "Reach":
+    def renewed(self) -> "ReachableState":
         guard = self._known.guard
-        return Reach(self.roots, self.trace, guard.look()[0] if guard else Snapshot(()))
+        return ReachableState(self.roots, self.trace, guard.look()[0] if guard else Snapshot(()))
 
-    def difference(self, other: "Reach") -> str:
+    def difference(self, other: "ReachableState") -> str:
         """The innermost variable or attribute that is not the same in both, and where it is used."""
         for path, mine, theirs in zip(self._paths, self._records, other._records, strict=False):
             if mine != theirs:
@@ -168,7 +168,7 @@ class Reach(Snapshot):
 class Models(Snapshot):
     """Of a reach, only the models count. A change to the rest only has them looked for again."""
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: ReachableState) -> None:
         self.trace = reach.trace
         self.is_complete = reach.is_complete
         self._reach = reach

@@ -1,0 +1,114 @@
+"""Dispatches, recorded once into command lists that can be submitted any number of times."""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_uint32, c_void_p
+from typing import NamedTuple, Protocol
+
+from keras_dml.d3d12 import Region, api, com
+from keras_dml.d3d12.queues import Queue, Ticket
+from keras_dml.d3d12.timestamps import Timestamps
+
+Regions = Sequence[Region | None]
+
+
+class Descriptors(NamedTuple):
+    """The two addresses of a place in a descriptor heap."""
+
+    cpu: int
+    gpu: int
+
+
+class Kernel(Protocol):
+    descriptors: int  # How many a dispatch takes.
+    temporary: int  # The bytes that it needs while it runs.
+
+    def record(self, commands: com.Object, place: Descriptors, dispatch: "Dispatch") -> None: ...
+
+    def rebind(self, place: Descriptors, dispatch: "Dispatch") -> None: ...
+
+    def check(self) -> None:
+        """Raise if something was wrong with a dispatch that has been recorded."""
+
+
+class Dispatch(NamedTuple):
+    kernel: Kernel
+    inputs: Regions
+    outputs: Regions
+    temporary: Region | None = None
+
+
+Wave = Sequence[Dispatch]  # They need no barrier between them.
+Submission = Sequence[Wave]
+Pauses = Mapping[int, Callable[[], None]]  # What to call once this many dispatches, which end a submission, are queued.
+
+
+def _resources(dispatches: Sequence[Dispatch]) -> set[int]:
+    return {x.resource for each in dispatches for x in (*each.inputs, *each.outputs, each.temporary) if x}
+
+
+class Commands:
+    """One command list for each submission. With `timed`, each dispatch runs alone, between two timestamps."""
+
+    def __init__(self, queue: Queue, submissions: Sequence[Submission], timed: bool = False) -> None:
+        self._queue, self._ticket, d3d = queue, Ticket(), queue.d3d
+        self.dispatches = [each for waves in submissions for wave in waves for each in wave]
+        starts = list(itertools.accumulate((each.kernel.descriptors for each in self.dispatches), initial=0))
+        desc = (c_uint32 * 4)(0, starts[-1] or 1, 1, 0)  # Views of buffers, visible to shaders.
+        self._heap = queue.create(d3d, api.Device.CreateDescriptorHeap, desc, api.ID3D12DescriptorHeap)
+        cpu, gpu = (self._heap.structure(slot, api.Handle).at for slot in api.Heap)
+        size = d3d.call(api.Device.GetDescriptorHandleIncrementSize, 0, result=ctypes.c_uint32)
+        self._places = [Descriptors(cpu + start * size, gpu + start * size) for start in starts]
+        self._allocator = queue.create(
+            d3d, api.Device.CreateCommandAllocator, queue.list_type, api.ID3D12CommandAllocator
+        )
+        self._held = [*map(queue.hold, _resources(self.dispatches))]
+        self._rebound: dict[int, tuple[Dispatch, list[com.Object]]] = {}
+        self._timestamps = Timestamps(queue, len(self.dispatches)) if timed else None
+        numbers = itertools.count()
+        self._lists = [self._record(waves, numbers) for waves in submissions]
+        self._starts = list(itertools.accumulate((sum(map(len, waves)) for waves in submissions), initial=0))
+        for kernel in {each.kernel for each in self.dispatches}:
+            kernel.check()
+
+    def _record(self, waves: Submission, numbers: "itertools.count[int]") -> com.Object:
+        queue, timestamps = self._queue, self._timestamps
+        arguments = (0, queue.list_type, self._allocator, None, api.ID3D12GraphicsCommandList)
+        commands = queue.create(queue.d3d, api.Device.CreateCommandList, *arguments)
+        commands.call(api.List.SetDescriptorHeaps, 1, byref(c_void_p(self._heap.address)))
+        barrier = com.method(commands.address, api.List.ResourceBarrier, 2)
+        for wave in waves:
+            for each, number in zip(wave, numbers, strict=False):
+                if timestamps:
+                    timestamps.start(commands, number)
+                each.kernel.record(commands, self._places[number], each)
+                if timestamps:
+                    barrier(1, api.UAV_BARRIER)
+                    timestamps.stop(commands, number)
+            barrier(1, api.UAV_BARRIER)
+        if timestamps and number == len(self.dispatches) - 1:
+            timestamps.resolve(commands)
+        commands.check(api.List.Close, slow=True)
+        return commands
+
+    def run(self, rebound: Sequence[tuple[int, Dispatch]] = (), pauses: Pauses | None = None) -> None:
+        """Submit them, with other buffers for the dispatches of these numbers. A list must not run twice at once."""
+        self._queue.wait(self._ticket)
+        for number, dispatch in rebound:
+            bound = self._rebound.pop(number, None)
+            if bound is None or bound[0] != dispatch:
+                dispatch.kernel.rebind(self._places[number], dispatch)
+                dispatch.kernel.check()
+                bound = dispatch, [*map(self._queue.hold, _resources([dispatch]))]
+            self._rebound[number] = bound
+        done = 0
+        for count, pause in pauses.items() if pauses else ():
+            self._queue.submit(self._lists[done : (done := self._starts.index(count))], self._ticket)
+            pause()
+        self._queue.submit(self._lists[done:], self._ticket)
+
+    def seconds(self) -> list[float]:
+        """What each dispatch took in the last run, if they are timed."""
+        self._queue.wait(self._ticket)
+        return self._timestamps.read() if self._timestamps else []

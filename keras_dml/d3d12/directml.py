@@ -1,0 +1,119 @@
+"""Compiles DirectML's operators through its public API.
+
+They live on a DirectML device of our own. DirectML answers a misuse by removing its device, and so a fault of ours
+leaves the engine's device, and the user's tensors, alone.
+"""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Iterable
+from ctypes import addressof, byref, c_size_t, c_void_p
+from pathlib import Path
+
+from keras_dml import weak
+from keras_dml.d3d12 import api, com
+from keras_dml.d3d12.commands import Commands, Descriptors, Dispatch, Regions
+from keras_dml.d3d12.descriptions import Operator, Packed
+from keras_dml.d3d12.queues import Memory, Queue
+
+LIBRARY = "DirectML.dll" if sys.platform == "win32" else "libdirectml.so"
+_DISABLE_META_COMMANDS, _DESCRIPTORS_VOLATILE = 2, 4
+_TABLE_DESC = struct.Struct("@PQQI0Q")
+_BINDING_DESC, _BUFFER_BINDING = struct.Struct("@IP"), struct.Struct("@PQQ")
+
+
+class Dispatchable:
+    """A compiled operator, or an initializer, as a `commands.Kernel`."""
+
+    def __init__(self, compiler: "Compiler", dispatchable: com.Object) -> None:
+        needs = dispatchable.structure(api.GetBindingProperties, api.BindingProperties)
+        self._compiler, self.dispatchable = compiler, dispatchable
+        self.descriptors, self.temporary = needs.descriptors or 1, needs.temporary
+        self.persistent: Memory | None = compiler.queue.allocate(needs.persistent) if needs.persistent else None
+        self._held = self.persistent and compiler.queue.hold(self.persistent.region.resource)
+
+    def rebind(self, place: Descriptors, dispatch: Dispatch) -> None:
+        table = self._compiler.table
+        table.reset(_TABLE_DESC.pack(self.dispatchable.address, *place, self.descriptors))
+        if dispatch.inputs:
+            table.bind_inputs(len(dispatch.inputs), table.described(dispatch.inputs))
+        table.bind_outputs(len(dispatch.outputs), table.described(dispatch.outputs))
+        if dispatch.temporary:
+            table.bind_temporary(table.described([dispatch.temporary]))
+        if self.persistent:
+            table.bind_persistent(table.described([self.persistent.region]))
+
+    def record(self, commands: com.Object, place: Descriptors, dispatch: Dispatch) -> None:
+        self.rebind(place, dispatch)
+        self._compiler.record(commands.address, self.dispatchable.address, self._compiler.table.address)
+
+    def check(self) -> None:
+        self._compiler.dml.check(api.Dml.GetDeviceRemovedReason)
+
+
+class _Table:
+    """A binding table only writes descriptors, so one serves every dispatch."""
+
+    def __init__(self, dml: com.Object) -> None:
+        self.address = dml.create(api.Dml.CreateBindingTable, None, api.IDMLBindingTable).address
+        self.bind_inputs, self.bind_outputs, self.bind_temporary, self.bind_persistent, self._reset = (
+            com.method(self.address, slot, count) for slot, count in zip(api.Table, (2, 2, 1, 1, 1), strict=True)
+        )
+        self._buffers = ctypes.create_string_buffer(0)
+
+    def reset(self, desc: bytes) -> None:
+        com.check(self._reset(desc), "resetting a binding table")
+
+    def described(self, regions: Regions) -> bytes:
+        """An array of DML_BINDING_DESC, which is valid until the next is made."""
+        size, descs = _BUFFER_BINDING.size, b""
+        if len(self._buffers) < size * len(regions):
+            self._buffers = ctypes.create_string_buffer(size * len(regions))
+        for at, region in enumerate(regions):
+            if region:
+                _BUFFER_BINDING.pack_into(self._buffers, size * at, *region)
+            descs += _BINDING_DESC.pack(1, addressof(self._buffers) + size * at) if region else _BINDING_DESC.pack(0, 0)
+        return descs
+
+
+class Compiler:
+    """A DirectML device. An operator is shared by all that use it, and freed with the last."""
+
+    def __init__(self, queue: Queue, path: Path) -> None:
+        library = ctypes.CDLL(str(path))
+        made = c_size_t()
+        com.check(library.DMLCreateDevice(c_void_p(queue.d3d.address), 0, api.IDMLDevice, byref(made)), "DirectML")
+        self.queue, self.dml = queue, com.Object(made.value)
+        self.table = _Table(self.dml)
+        recorder = self.dml.create(api.Dml.CreateCommandRecorder, api.IDMLCommandRecorder)
+        self.record = com.method(recorder.address, api.RecordDispatch, 3)
+        self._compiled: weak.ValueDictionary[Operator, Dispatchable] = weak.ValueDictionary()
+
+    def is_removed(self) -> bool:
+        return self.dml.call(api.Dml.GetDeviceRemovedReason) < 0
+
+    def compile(self, operators: Iterable[Operator]) -> dict[Operator, Dispatchable]:
+        known = {each: self._compiled.get(each) for each in operators}
+        new = {each: self._compile(each) for each, kernel in known.items() if kernel is None}
+        if new:
+            self._initialize(list(new.values()))
+            self._compiled.update(new)
+        return {each: kernel or new[each] for each, kernel in known.items()}
+
+    def _compile(self, operator: Operator) -> Dispatchable:
+        create = self.queue.create
+        flags = _DESCRIPTORS_VOLATILE * operator.rebindable | _DISABLE_META_COMMANDS * operator.is_generic
+        created = create(self.dml, api.Dml.CreateOperator, Packed(operator), api.IDMLOperator)
+        compiled = create(self.dml, api.Dml.CompileOperator, created, flags, api.IDMLCompiledOperator, slow=True)
+        return Dispatchable(self, compiled)
+
+    def _initialize(self, kernels: list[Dispatchable]) -> None:
+        listed = (c_void_p * len(kernels))(*(each.dispatchable.address for each in kernels))
+        arguments = (len(kernels), listed, api.IDMLOperatorInitializer)
+        initializer = Dispatchable(
+            self, self.queue.create(self.dml, api.Dml.CreateOperatorInitializer, *arguments, slow=True)
+        )
+        temporary = self.queue.allocate(initializer.temporary) if initializer.temporary else None
+        outputs = [each.persistent.region if each.persistent else None for each in kernels]
+        Commands(self.queue, [[[Dispatch(initializer, [], outputs, temporary.region if temporary else None)]]]).run()

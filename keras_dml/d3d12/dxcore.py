@@ -1,0 +1,96 @@
+"""Asks DXCore, the system's list of adapters, what one is, and its memory."""
+
+import contextlib
+import ctypes
+import platform
+import sys
+from ctypes import byref, c_size_t, c_uint32, c_uint64
+from typing import Any, NamedTuple
+
+from keras_dml.d3d12 import com
+
+WINDOWS_BUILD = 19041  # The first with DXCore.
+WINDOWS = f"Windows 10 version 2004 (build {WINDOWS_BUILD}) or later"
+_FACTORY = com.guid("78ee5945-c36e-4b13-a669-005dd11c0f06")
+_LIST = com.guid("526c7776-40e9-459b-b711-f32ad76dfc28")
+_ADAPTER = com.guid("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e")
+_CAN_COMPUTE = com.guid("248e2800-a793-4724-abaa-23a6de1be090")
+_CAN_DRAW = com.guid("0c9ece4d-2f6e-4f01-8c96-e89e331b47b1")
+# Places in the interfaces' tables of methods.
+_CREATE_LIST, _GET_ADAPTER, _COUNT, _HAS_ATTRIBUTE, _GET_PROPERTY, _QUERY_STATE = 3, 3, 4, 4, 6, 9
+# DXCoreAdapterProperty
+_DRIVER_VERSION, _DESCRIPTION, _HARDWARE_ID, _DEDICATED_MEMORY, _SHARED_MEMORY, _IS_INTEGRATED = 1, 2, 3, 7, 9, 12
+_MEMORY_BUDGET = 1  # DXCoreAdapterState
+
+
+class Facts(NamedTuple):
+    """None is what the system does not say."""
+
+    hardware_id: str | None = None  # The vendor's and the device's, as "1002:67DF".
+    driver: str | None = None  # Its version.
+    total: int | None = None  # In bytes. For an integrated adapter, its share of the system's memory counts.
+    budget: int | None = None  # The bytes that this process may use now, given the other programs.
+    compute_only: bool | None = None  # It has no graphics, like an NPU.
+
+
+def facts(name: str) -> Facts:
+    """About the adapter with this name. A fact on which several of that name differ is unknown."""
+    found = [each for description, each in listed() if description == name]
+    return Facts(*(values[0] if len(set(values)) == 1 else None for values in zip(*found, strict=True)))
+
+
+def listed() -> list[tuple[str, Facts]]:
+    """Every adapter, with its name. Empty if there is no DXCore."""
+    try:
+        return _adapters()
+    except OSError:
+        return []
+
+
+def missing() -> str:
+    """The message for a Linux that has no Direct3D."""
+    if "microsoft" in platform.release().lower():
+        return (
+            "DirectML found no adapter, because WSL's libd3d12.so and libdxcore.so cannot be loaded. In Windows, "
+            "update the GPU's driver and run `wsl --update` (WSL 2 is needed); then check that /usr/lib/wsl/lib "
+            "is on LD_LIBRARY_PATH. Without a GPU, choose 'software' or 'cpu'."
+        )
+    return (
+        "DirectML found no adapter: it reaches GPUs only on Windows and in WSL 2, which provides libd3d12.so. "
+        "Choose 'software' to try DirectML without a GPU, or 'cpu'."
+    )
+
+
+def _adapters() -> list[tuple[str, Facts]]:
+    library = ctypes.CDLL("dxcore.dll" if sys.platform == "win32" else "libdxcore.so")
+    with contextlib.ExitStack() as owned:
+
+        def own(made: com.Object) -> com.Object:
+            owned.callback(com.release, made.address)
+            return made
+
+        com.check(library.DXCoreCreateAdapterFactory(_FACTORY, byref(factory := c_size_t())), "DXCore")
+        listed = own(own(com.Object(factory.value)).create(_CREATE_LIST, 1, _CAN_COMPUTE, _LIST))
+        return [_describe(own(listed.create(_GET_ADAPTER, index, _ADAPTER))) for index in range(listed.call(_COUNT))]
+
+
+def _describe(adapter: com.Object) -> tuple[str, Facts]:
+    """What an adapter does not answer stays 0."""
+
+    def read(what: int, value: Any) -> Any:
+        adapter.call(_GET_PROPERTY, what, ctypes.sizeof(value), byref(value))
+        return value
+
+    name = read(_DESCRIPTION, ctypes.create_string_buffer(1024)).value.decode(errors="replace").strip()
+    vendor, device, *_ = read(_HARDWARE_ID, (c_uint32 * 4)())
+    version = read(_DRIVER_VERSION, (ctypes.c_uint16 * 4)())[::-1]
+    shared = read(_SHARED_MEMORY, c_uint64()).value if read(_IS_INTEGRATED, ctypes.c_bool()).value else 0
+    local_segment, state = (c_uint32 * 2)(), (c_uint64 * 4)()
+    adapter.call(_QUERY_STATE, _MEMORY_BUDGET, ctypes.sizeof(local_segment), local_segment, ctypes.sizeof(state), state)
+    return name, Facts(
+        f"{vendor:04X}:{device:04X}" if vendor else None,
+        ".".join(map(str, version)) if any(version) else None,
+        read(_DEDICATED_MEMORY, c_uint64()).value + shared or None,
+        state[0] or None,
+        not adapter.call(_HAS_ATTRIBUTE, _CAN_DRAW, result=ctypes.c_bool),
+    )

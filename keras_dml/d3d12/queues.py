@@ -1,0 +1,91 @@
+"""Submits our lists to the engine's queue, in order with its own work, and keeps alive what they use."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keras_dml.d3d12 import Region, api, com
+
+
+class Memory(NamedTuple):
+    """Bytes from the engine's allocator. Once freed they can be reused at once, as the queue runs in order."""
+
+    tensor: Tensor
+    region: Region
+
+
+class Ticket:
+    """Where a submission stands in the queue."""
+
+    number = 0
+
+
+class Queue:
+    """An adapter's command queue. Its callers hold the engine's lock, and run inside `native.raw_mode`."""
+
+    def __init__(
+        self, device: torch.device, queue: com.Object, allocate: Callable[[int], Memory], flush: Callable[[], object]
+    ) -> None:
+        """`allocate` takes bytes from the engine, and `flush` submits the eager work that the engine holds back."""
+        self.device = device
+        self.queue = queue
+        self.allocate = allocate
+        self._flush = flush
+        self._last = Ticket()
+        self._owned: dict[weakref.ref, int] = {}
+        self._dead: list[weakref.ref] = []
+        self._retiring: collections.deque[tuple[int, int]] = collections.deque()
+        self.d3d = self.queue.create(api.Queue.GetDevice, api.ID3D12Device)
+        self.list_type = self.queue.structure(api.Queue.GetDesc, api.QueueDesc).kind
+        self._fence = self.d3d.create(api.Device.CreateFence, 0, 0, api.ID3D12Fence)
+        self._completed = com.method(self._fence.address, api.Fence.GetCompletedValue, 0, c_uint64)
+        self._execute = com.method(self.queue.address, api.Queue.ExecuteCommandLists, 2, None, slow=True)
+        self._signal = com.method(self.queue.address, api.Queue.Signal, 2)
+
+    def create(self, parent: com.Object, slot: int, *args: Any, slow: bool = False) -> com.Object:
+        """A new object. It is released here, once it is garbage and the work submitted until then has run.
+
+        So no Python runs in the garbage collector, where it would swallow a Ctrl-C, or in a forked process.
+        """
+        return self._own(parent.create(slot, *args, slow=slow))
+
+    def hold(self, resource: int) -> com.Object:
+        """A reference of the same kind. The engine may release a freed buffer that only our lists still use."""
+        (held := com.Object(resource)).call(com.ADD_REFERENCE)
+        return self._own(held)
+
+    def _own(self, made: com.Object) -> com.Object:
+        self._owned[weakref.ref(made, self._dead.append)] = made.address
+        return made
+
+    def release_dead(self, wait: bool = False) -> None:
+        if wait:
+            self.wait(self._last)
+        while self._dead:
+            self._retiring.append((self._last.number, self._owned.pop(self._dead.pop())))
+        completed = self._completed() if self._retiring else 0
+        while self._retiring and self._retiring[0][0] <= completed:
+            com.release(self._retiring.popleft()[1])
+
+    def submit(self, lists: Sequence[com.Object], ticket: Ticket) -> None:
+        """Run each as a submission of its own, after all of the engine's work so far. Ctrl-C stops all or none."""
+        self.release_dead()
+        self._flush()
+        number, bound = self._last.number + 1, functools.partial
+        calls = [bound(self._execute, 1, byref(c_void_p(each.address))) for each in lists]
+        calls.append(bound(self._signal, self._fence.address, number))
+        calls += [bound(setattr, each, "number", number) for each in (ticket, self._last)]
+        list(map(bound.__call__, calls))  # Python looks for signals only between its own instructions.
+
+    def has_run(self, ticket: Ticket) -> bool:
+        return self._completed() >= ticket.number
+
+    def wait(self, ticket: Ticket) -> None:
+        if not self.has_run(ticket):
+            self._fence.check(api.Fence.SetEventOnCompletion, ticket.number, None, slow=True)

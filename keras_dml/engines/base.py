@@ -1,0 +1,94 @@
+"""What an engine gives the rest of the package: adapters, eager kernels, memory and a queue. It loads no torch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict
+
+if TYPE_CHECKING:
+    import torch
+
+    from keras_dml.d3d12 import Region
+    from keras_dml.d3d12.queues import Queue
+    from keras_dml.torch_compat import OpOverload
+
+    Runner = Callable[[OpOverload, tuple, dict], Any]  # Runs an operator on its arguments and keyword arguments.
+
+DEVICE_TYPE = "privateuseone"
+# Every call into the engine holds it: a cached DirectML operator holds its bindings, so two must not run at once.
+LOCK = threading.RLock()
+
+
+class DeviceError(RuntimeError, ValueError):
+    """The device asked for cannot be used. The message lists the adapters, or names the remedy."""
+
+
+class NoAdapterError(DeviceError):
+    """This machine offers no adapter at all, or the one asked for cannot be opened."""
+
+
+class MemoryStats(TypedDict):
+    """An adapter's memory, in bytes. None is a figure that cannot be known."""
+
+    allocated: int | None  # Held by this process's tensors.
+    reserved: int | None  # Taken from the driver. It is never given back, so it is also the peak.
+    budget: int | None  # What the system allows this process. A pool goes by the figure when it was opened.
+    total: int | None
+
+
+class Target(NamedTuple):
+    """The sizes that suit an adapter, by which the compiler shapes its kernels."""
+
+    max_buffer_bytes: int
+    threads: int = 1 << 18  # So many fill it.
+    matmul_groups: int = 512  # So many tiles of a matmul fill it. One with fewer is split along k.
+    tiles: tuple[tuple[int, int], ...] = ((64, 64), (128, 64), (128, 128))  # Those to try for a matmul, smallest first.
+    cached_elements: int = 1 << 16  # Fewer stay in its cache, in whatever order they are read.
+
+
+class Engine(Protocol):
+    """Holds tensors on the adapters, and runs primitives on them one at a time."""
+
+    name: str
+
+    def adapter_count(self) -> int: ...
+
+    def open(self, index: int) -> str:
+        """Open an adapter, and give its name. A `NoAdapterError` says why it cannot be, and the remedy."""
+
+    def has_float64(self, index: int) -> bool: ...
+
+    def target(self, device: torch.device) -> Target: ...
+
+    def identity(self) -> str:
+        """What tells this build of the engine from others, for the keys of caches."""
+
+    def is_dry_run(self) -> bool:
+        """Whether kernels are being skipped, so that results and times mean nothing."""
+
+    def execute(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
+        """Queue the eager kernel of a primitive. An error is left as it comes: `runtime.recovery` explains it."""
+
+    def is_lost(self, device: torch.device) -> bool:
+        """Wait for an adapter's work, and say whether the adapter has stopped answering."""
+
+    def memory_stats(self, index: int) -> MemoryStats: ...
+
+    def memory_limit(self, index: int) -> int | None:
+        """The bytes at which the allocator stops growing, if it has such a limit."""
+
+    def trim(self, device: torch.device) -> None:
+        """Give the driver back the freed memory that the queue is done with, as far as the allocator can."""
+
+    def require_lists(self) -> None:
+        """Raise `Refused`, unless command lists can work on this engine's tensors."""
+
+    def region(self, x: torch.Tensor) -> Region:
+        """The whole allocation that a plain tensor views. It is x's while x or a view of it lives."""
+
+    def open_queue(self, device: torch.device, execute: Runner) -> Queue:
+        """The queue in which command lists run in order with eager work. It runs its own kernels by `execute`."""
+
+    def directml_library(self) -> Path: ...

@@ -1,0 +1,164 @@
+"""torch-directml as an `Engine`."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from keras_dml import environment, software, torch_compat
+from keras_dml.d3d12 import Region, directml, dxcore, hresults
+from keras_dml.d3d12.queues import Memory, Queue
+from keras_dml.engines.base import LOCK, DeviceError, Engine, MemoryStats, NoAdapterError, Target
+from keras_dml.engines.torch_directml import private_layout
+from keras_dml.torch_compat import OpOverload
+
+if TYPE_CHECKING:
+    from keras_dml.engines.base import Runner
+
+TILED = "KERAS_DML_TILED"
+_KEY = torch_compat.DispatchKey.PrivateUse1
+_ALLOCATE = torch.ops.aten.empty_strided.default
+_COPY = torch.ops.aten._copy_from.default
+# It counts a buffer's bytes in 32 bits, and gives a larger tensor a buffer that is too short.
+_TARGET = Target(max_buffer_bytes=(1 << 32) - 256)
+_TILE = 1 << 20
+_KEPT = 512  # Without tiled resources it keeps so many freed buffers, each for reuse at its own size only.
+
+
+class TorchDirectML(Engine):
+    """Microsoft's frozen binary for torch 2.4.1. Most of its queries segfault on an adapter that is not open."""
+
+    name = "torch-directml"
+
+    def __init__(self) -> None:
+        _normalize_visible_devices()
+        self._is_tiled = environment.flag(TILED, DeviceError) is not False
+        self._first_budgets: dict[int, int | None] = {}  # It reads each once, and its pool keeps to that.
+        self._names: dict[int, str] = {}
+        self.module = _load()
+        if not self._is_tiled:
+            self.module.disable_tiled_resources(True)
+
+    def adapter_count(self) -> int:
+        return self.module.device_count()
+
+    def open(self, index: int) -> str:
+        try:  # Asking for an adapter's name opens it, and makes its first tensors.
+            name = self._names[index] = self.module.device_name(index).split("\0")[0].strip()
+            self.module.device(index)
+        except MemoryError as error:
+            raise NoAdapterError(
+                f"Adapter {index} cannot be opened, as it has too little free memory: torch-directml needs more than "
+                "225 MiB. Close other programs that use the GPU, and start again."
+            ) from error
+        except hresults.ERRORS as error:
+            untiled = f", or set {TILED}=0, since some drivers fail with tiled resources" * self._is_tiled
+            raise NoAdapterError(
+                f"Adapter {index} cannot be opened ({hresults.read(error)[1]}). Update its driver{untiled}. "
+                "`python -m keras_dml doctor` examines it."
+            ) from error
+        self._first_budgets[index] = dxcore.facts(name).budget
+        return name
+
+    def has_float64(self, index: int) -> bool:
+        return bool(self.module.has_float64_support(index))
+
+    def target(self, device: torch.device) -> Target:
+        return _TARGET
+
+    def identity(self) -> str:
+        return private_layout.build()
+
+    def is_dry_run(self) -> bool:
+        return software.skips_kernels()
+
+    def execute(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
+        with LOCK:
+            return torch_compat.kernel_at(op, _KEY)(*args, **kwargs)
+
+    def is_lost(self, device: torch.device) -> bool:
+        """Whether two numbers fail to come back, for another reason than that the adapter is full."""
+        try:
+            with LOCK, torch_compat.no_dispatch_modes():
+                sent = torch.tensor([1.0, 2.0], dtype=torch.float32, device="cpu")
+                probe = self.execute(_ALLOCATE, ((2,), (1,)), {"dtype": sent.dtype, "device": device})
+                self.execute(_COPY, (sent, probe), {})
+                return not torch.equal(sent, self.execute(_COPY, (probe, torch.zeros_like(sent)), {}))
+        except hresults.ERRORS as error:
+            return hresults.read(error)[0] is not hresults.Kind.MEMORY
+
+    def memory_stats(self, index: int) -> MemoryStats:
+        """Without tiled resources, it uses an allocator that keeps no account."""
+        tiles = self._tiles(index)
+        system = dxcore.facts(self._names[index])
+        return {
+            "allocated": round(sum(tiles) * _TILE) if tiles else None,
+            "reserved": len(tiles) * _TILE or None,
+            "budget": self._first_budgets[index] if tiles else system.budget,
+            "total": system.total,
+        }
+
+    def _tiles(self, index: int) -> list[float]:
+        """How full each tile of the pool is. The query takes megabytes, and may hang if they are not whole bytes."""
+        with LOCK:
+            return self.module.gpu_memory(index, _TILE / 1e6)
+
+    def memory_limit(self, index: int) -> int | None:
+        if not (self._tiles(index) and (budget := self._first_budgets[index])):
+            return None
+        return budget - (225 << 20 if budget < 2 << 30 else max(300 << 20, budget // 20))
+
+    def trim(self, device: torch.device) -> None:
+        """Freeing that many tiny buffers pushes all the others out. The pool of tiles never shrinks."""
+        if not self._tiles(device.index or 0):
+            options = {"dtype": torch.uint8, "device": device}
+            with LOCK, torch_compat.no_dispatch_modes(), contextlib.suppress(*hresults.ERRORS):
+                [self.execute(_ALLOCATE, ((1,), (1,)), options) for _ in range(_KEPT)]
+
+    def require_lists(self) -> None:
+        private_layout.require_known_build()
+
+    def region(self, x: Tensor) -> Region:
+        return private_layout.region(x)
+
+    def open_queue(self, device: torch.device, execute: "Runner") -> Queue:
+        """It holds its commands back until an upload, so one of two numbers precedes each of our submissions."""
+
+        def allocate(size: int) -> Memory:
+            tensor = execute(_ALLOCATE, ((-(-size // 4),), (1,)), {"dtype": torch.float32, "device": device})
+            return Memory(tensor, self.region(tensor).part(0, size))
+
+        upload = torch.zeros(2, dtype=torch.float32, device="cpu"), allocate(8).tensor
+        return Queue(device, private_layout.queue(upload[1]), allocate, lambda: execute(_COPY, upload, {}))
+
+    def directml_library(self) -> Path:
+        return Path(self.module.__path__[0], directml.LIBRARY)
+
+
+def _load() -> ModuleType:
+    try:
+        import torch_directml
+    except (ImportError, OSError) as error:
+        if "libd3d12.so" in str(error) or "libdxcore.so" in str(error):
+            raise NoAdapterError(dxcore.missing()) from error
+        raise NoAdapterError(
+            f"torch-directml cannot be loaded: {error}. It needs {dxcore.WINDOWS}, or WSL 2, and torch 2.4.1. "
+            "Reinstall both with `pip install --force-reinstall torch-directml==0.2.5.dev240914`."
+        ) from error
+    return torch_directml
+
+
+def _normalize_visible_devices() -> None:
+    """torch-directml drops an entry that no comma follows, and shows every adapter if it cannot read the list."""
+    text = os.environ.get("DML_VISIBLE_DEVICES")
+    if text is None:
+        return
+    entries = [entry for entry in map(environment.unquote, text.split(",")) if entry]
+    if not all(re.fullmatch(r"-1|[0-9]{1,9}", entry) for entry in entries):
+        raise DeviceError(f"DML_VISIBLE_DEVICES={text} is not a list of indices. Write 1 or 0,2, or -1 for none.")
+    os.environ["DML_VISIBLE_DEVICES"] = "".join(f"{entry}," for entry in entries)

@@ -1,0 +1,1 @@
+"""Runs a graph: the tiers, their executors, autotuning, and the checks of a driver."""

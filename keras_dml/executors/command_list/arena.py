@@ -1,0 +1,103 @@
+"""The memory of steps' temporaries. All the plans on an adapter share it, since its queue runs one at a time."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+
+from keras_dml import weak
+from keras_dml.d3d12 import Region
+from keras_dml.d3d12.queues import Memory, Queue
+from keras_dml.engines.base import LOCK
+from keras_dml.executors.command_list import packing
+from keras_dml.executors.command_list.schedule import Block
+from keras_dml.runtime import native, pool, recovery, usage
+
+# A plan that needs no more has parts of its own: it neither keeps a large one alive, nor disturbs what lies in one.
+_PRIVATE = 4 << 20
+_LARGE, _WORTH_A_WAIT = 256 << 20, 64 << 20
+
+
+@dataclasses.dataclass(eq=False)
+class Part:
+    """One allocation. It is freed with the last plan that uses it."""
+
+    memory: Memory
+
+
+class Tenant(Protocol):
+    def evict(self) -> bool:
+        """Let go of all parts, and say whether there were any."""
+
+
+class Results(Protocol):
+    """What a run has left in some parts, for as long as anything may read it."""
+
+    parts: set[Part]
+
+    def save(self) -> None: ...
+
+
+class Arena:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._parts: weak.Set[Part] = weak.Set()
+        self.tenants: weak.Set[Tenant] = weak.Set()
+        self.results: weak.Set[Results] = weak.Set()
+        self._large = min((usage.measure(queue.device.index)["budget"] or 8 * _LARGE) // 8, _LARGE)
+        recovery.reclaimers[queue.device] = self.release
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.memory.region.size for part in self._parts)
+
+    def place(self, lives: Mapping[Block, tuple[int, int]]) -> dict[Block, tuple[Part, Region]]:
+        items = [packing.Item(block.size, *life) for block, life in lives.items()]
+        is_private = packing.peak(items) <= _PRIVATE
+        parts = [] if is_private else sorted(self._parts, key=lambda part: -part.memory.region.size)
+        places, new_parts = packing.pack(items, [part.memory.region.size for part in parts])
+        if sum(new_parts) > _WORTH_A_WAIT:
+            pool.drain(self._queue.device)
+        parts += [Part(self._queue.allocate(size)) for size in new_parts]
+        self._parts.update(dict.fromkeys(() if is_private else parts))
+        return {
+            block: (parts[part], parts[part].memory.region.part(offset, block.size))
+            for block, (part, offset) in zip(lives, places, strict=True)
+        }
+
+    def clear(self, parts: set[Part]) -> None:
+        """Before these are written to."""
+        for results in list(self.results):
+            if not parts.isdisjoint(results.parts):
+                results.save()
+
+    def release(self) -> None:
+        """Give the memory back. Each plan finds new places when it next runs."""
+        with LOCK, native.raw_mode():
+            evicted = [tenant.evict() for tenant in list(self.tenants)]
+            for results in list(self.results) if any(evicted) else ():
+                with contextlib.suppress(torch.OutOfMemoryError):  # Then they stay where they are.
+                    results.save()
+            self._queue.release_dead(wait=True)
+
+    def make_room(self) -> None:
+        """Before a step runs without the arena, a large one is released: not every allocator says when it is full."""
+        if self.bytes > self._large:
+            self.release()
+        else:
+            self._queue.release_dead()
+
+
+_arenas: dict[torch.device, Arena] = {}
+
+
+def of(queue: Queue) -> Arena:
+    return _arenas.get(queue.device) or _arenas.setdefault(queue.device, Arena(queue))
+
+
+def make_room(device: torch.device) -> None:
+    if (arena := _arenas.get(device)) and device not in recovery.lost:
+        with LOCK:
+            arena.make_room()

@@ -1,0 +1,43 @@
+"""Each fused program as a pipeline, which is shared by all that use it and freed with the last."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from keras_dml import kernels, weak
+from keras_dml.d3d12 import pipelines
+from keras_dml.d3d12.pipelines import Pipeline
+from keras_dml.d3d12.queues import Queue
+from keras_dml.kernels.dxil import container
+from keras_dml.kernels.ir.program import Program
+
+_PATIENCE = 5.0  # In seconds.
+_made: weak.ValueDictionary[tuple[Queue, Program], Pipeline] = weak.ValueDictionary()
+
+
+class Notice:
+    """Says once, if it takes long, what the user is waiting for."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing, self._due = doing, time.monotonic() + _PATIENCE
+
+    def give_if_due(self) -> None:
+        if time.monotonic() > self._due and sys.stderr:
+            print(f"\nkeras-dml is {self._doing}. The next run is faster.", file=sys.stderr)
+            self._due = float("inf")
+
+
+def compile(queue: Queue, programs: Iterable[Program]) -> dict[Program, Pipeline]:
+    wanted, found = dict.fromkeys(programs), {}
+    notice = Notice(f"compiling {len(wanted)} kernels")
+    for program in wanted:
+        found[program] = _made[queue, program] = _made.get((queue, program)) or _pipeline(queue, program)
+        if len(wanted) > 1:
+            notice.give_if_due()
+    return found
+
+
+def _pipeline(queue: Queue, program: Program) -> Pipeline:
+    sizes = [4] * len(program.inputs) + [x.itemsize for x in program.outputs]
+    signature = container.pack({b"RTS0": pipelines.signature_part(len(sizes))})
+    return Pipeline(queue, kernels.dxil_of(program), signature, sizes, program.grid)

@@ -1,0 +1,195 @@
+"""A graph as kernels over blocks of memory, in waves that need no barrier, and cut into short submissions."""
+
+import dataclasses
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from keras_dml import engines
+from keras_dml.compiler.graph import ALLOCATE, Buffer, Graph, Instruction, Operand, Role
+from keras_dml.compiler.passes.simplify import overwritable
+from keras_dml.d3d12 import Refused, Region
+from keras_dml.d3d12.commands import Kernel
+from keras_dml.d3d12.queues import Queue
+from keras_dml.executors.command_list import operators, programs
+from keras_dml.executors.validation import meta_commands, verdicts
+from keras_dml.executors.validation.verdicts import Way
+from keras_dml.kernels.ir.program import Fused
+from keras_dml.runtime import queues
+
+# What a slow GPU takes, in seconds, for a dispatch, a byte and a multiplication. Between two submissions the desktop
+# gets its turn, even on a GPU that cannot interrupt one.
+_DISPATCH, _BYTE, _MULTIPLICATION, _SUBMISSION = 20e-6, 1 / 20e9, 1 / 100e9, 0.05
+_ALONE = 4 << 20  # A kernel that touches this many bytes fills the GPU, so its memory need not wait for its neighbours.
+_SMALL = 256 << 10  # Writing over a buffer of this many bytes saves too little to be worth a barrier.
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    """Memory. One with no home gets a place in the arena."""
+
+    size: int
+    home: Region | None = None
+
+
+class Use(NamedTuple):
+    """Some bytes of a block."""
+
+    block: Block
+    size: int
+    offset: int = 0
+
+
+class Transfer(NamedTuple):
+    """A copy from or to a tensor that is another in each call."""
+
+    tensor: int  # Its place among the inputs and then the outputs.
+    inward: bool
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    inputs: Sequence[Use | None]
+    outputs: Sequence[Use]
+    temporary: Use | None
+    label: tuple[str, Sequence[Operand]]  # Its name and operands, for a profile.
+    multiplications: int = 0
+    transfer: Transfer | None = None
+
+    @property
+    def reads(self) -> list[Use]:
+        return [use for use in self.inputs if use]
+
+    @property
+    def writes(self) -> list[Use]:
+        return [*self.outputs, self.temporary] if self.temporary else list(self.outputs)
+
+    @property
+    def bytes(self) -> int:
+        return sum(use.size for use in (*self.reads, *self.outputs))
+
+
+def _translate(each: Instruction, is_generic: bool) -> operators.Call:
+    """DirectML's operator for an instruction, without a kernel that the driver is known to get wrong."""
+    call, way = operators.translate(each), verdicts.way_for(each)
+    if way not in (Way.DRIVER, Way.GENERIC):
+        raise Refused(f"the driver gets one of its operators wrong ({each.name})")
+    return call._replace(operator=call.operator._replace(is_generic=is_generic or way is Way.GENERIC))
+
+
+class Schedule:
+    def __init__(self, graph: Graph, queue: Queue, is_generic: bool = False) -> None:
+        self.queue = queue
+        self.blocks: dict[Buffer, Block] = {}
+        self._homes: dict[tuple[int, int], Block] = {}
+        written = {x.buffer for each in graph.instructions for x in each.writes}
+        self.outputs = list(dict.fromkeys(x.buffer for x in graph.outputs[: len(graph.outputs) - graph.seldom_read]))
+        self.left = list(dict.fromkeys(x.buffer for x in graph.outputs if x.buffer not in self.outputs))
+        last = graph.last_uses()
+        edges = list(enumerate([*(x.buffer for x in graph.inputs), *self.outputs]))
+        inward = [(at, x) for at, x in edges if x.role is Role.INPUT and x in last]
+        outward = [(at, x) for at, x in edges if x in written]
+        last |= {x: len(graph.instructions) for _, x in outward}
+
+        work = {at: x for at, x in enumerate(graph.instructions) if x.op is not ALLOCATE}
+        for_directml = {at: x for at, x in work.items() if not (isinstance(x.op, Fused) or x.is_on_host)}
+        is_generic |= not meta_commands.are_allowed(queue.device)
+        calls = {at: _translate(x, is_generic) for at, x in for_directml.items()}
+        pipelines = programs.compile(queue, [x.op.program for x in work.values() if isinstance(x.op, Fused)])
+        copiers = {x: operators.copier(x.bytes, rebindable=True) for _, x in (*inward, *outward)}
+        kernels = queues.compiler_of(queue).compile([*(x.operator for x in calls.values()), *copiers.values()])
+
+        def transfer(at: int, buffer: Buffer, is_inward: bool) -> Step:
+            uses = [self._use(whole := buffer.flat)]
+            sides, name = (([], uses), "input") if is_inward else ((uses, []), "output")
+            return Step(kernels[copiers[buffer]], *sides, None, (name, [whole]), 0, Transfer(at, is_inward))
+
+        steps = [transfer(*each, True) for each in inward]
+        self.pauses: dict[int, list[Instruction]] = {}  # What the host does, after this many steps.
+        for at, each in work.items():
+            if each.is_on_host:
+                self.pauses.setdefault(len(steps), []).append(each)
+                continue
+            if not (call := calls.get(at)):
+                steps.append(self._fused(each, pipelines[each.op.program]))
+                continue
+            kernel = kernels[call.operator]
+            self._overwrite(each, [x for x in each.buffers if last[x] == at])
+            temporary = Use(Block(kernel.temporary), kernel.temporary) if kernel.temporary else None
+            uses = [self._use(x) if x else None for x in call.inputs], [self._use(x) for x in call.outputs]
+            label = each.name, [*filter(None, call.inputs), *call.outputs]
+            steps.append(Step(kernel, *uses, temporary, label, call.multiplications))
+        self.steps = steps + [transfer(*each, False) for each in outward]
+        self.changed_inputs = [at for at, x in outward if x.role is Role.INPUT]
+        for buffer in self.left:
+            self._block(buffer)
+
+    def _fused(self, each: Instruction, kernel: Kernel) -> Step:
+        views, count = [*each.args[0], *each.writes], len(each.args[0])
+        spans = zip(views, each.op.spans, strict=True)
+        uses = [Use(self._block(x.buffer), operators.padded(size), offset) for x, (offset, size) in spans]
+        label = each.name, sorted(views, key=lambda x: -x.elements)
+        return Step(kernel, uses[:count], uses[count:], None, label, each.op.multiplications)
+
+    def _block(self, buffer: Buffer) -> Block:
+        if buffer not in self.blocks:
+            block = Block(operators.padded(buffer.bytes))
+            if buffer.tensor is not None:  # Several buffers may be views of one allocation.
+                home = engines.current().region(buffer.tensor)
+                block = self._homes.setdefault(home[:2], Block(home.size, home))
+            self.blocks[buffer] = block
+        return self.blocks[buffer]
+
+    def _use(self, x: Operand) -> Use:
+        return Use(self._block(x.buffer), operators.reach(x))
+
+    def _overwrite(self, each: Instruction, dying: list[Buffer]) -> None:
+        """An elementwise result takes the place of an operand that dies here."""
+        result = each.writes[0]
+        is_new = result.buffer not in self.blocks and result.buffer.tensor is None
+        if not is_new or result.buffer.bytes <= _SMALL:
+            return
+        for buffer in overwritable(each):
+            if buffer in dying and buffer.tensor is None and buffer in self.blocks:
+                self.blocks[result.buffer] = self.blocks[buffer]
+                return
+
+    def waves(self) -> list[list[Step]]:
+        waves: list[list[Step]] = []
+        read: set[Block] = set()
+        written: set[Block] = set()
+        is_full = True
+        for number, step in enumerate(self.steps):
+            is_full |= number in self.pauses
+            reads, writes = {use.block for use in step.reads}, {use.block for use in step.writes}
+            is_large = step.bytes > _ALONE
+            if is_full or is_large or not (written.isdisjoint(reads | writes) and read.isdisjoint(writes)):
+                waves.append([])
+                read, written = set(), set()
+            waves[-1].append(step)
+            read |= reads
+            written |= writes
+            is_full = is_large or len(waves[-1]) == 64
+        return waves
+
+    def lives(self, waves: Sequence[Sequence[Step]]) -> dict[Block, tuple[int, int]]:
+        """The first and the last wave in which each block of the arena holds something."""
+        lives: dict[Block, tuple[int, int]] = {}
+        uses = [(at, use.block) for at, wave in enumerate(waves) for x in wave for use in (*x.reads, *x.writes)]
+        for at, block in [*uses, *((len(waves), self.blocks[buffer]) for buffer in self.left)]:
+            if block.home is None:
+                lives[block] = (lives.get(block, (at,))[0], at)
+        return lives
+
+
+def submissions(waves: Sequence[Sequence[Step]], pauses: Container[int] = ()) -> Iterator[list[Sequence[Step]]]:
+    taken: list[Sequence[Step]] = []
+    total, count = 0.0, 0
+    for wave in waves:
+        seconds = sum(_DISPATCH + step.bytes * _BYTE + step.multiplications * _MULTIPLICATION for step in wave)
+        if taken and (total + seconds > _SUBMISSION or count in pauses):
+            yield taken
+            taken, total = [], 0.0
+        taken.append(wave)
+        total, count = total + seconds, count + len(wave)
+    if taken:
+        yield taken

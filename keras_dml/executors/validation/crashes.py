@@ -1,0 +1,96 @@
+"""Remembers what a driver was asked to do when a process died or the GPU was reset, so that it is not asked again.
+
+A mark lies on disk during a first attempt, under a lock that the system drops with the process. A process that was
+killed leaves one too, so a death counts for a day. A second one at the same work, or a reset, counts until the driver
+or keras-dml changes.
+"""
+
+import contextlib
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import torch
+
+from keras_dml import caches
+from keras_dml.executors.validation.verdicts import device_key
+from keras_dml.runtime import errors, recovery
+
+_DAY = 24 * 3600
+
+
+def _folder(device: torch.device) -> Path:
+    return caches.path("crashes", device_key(device))
+
+
+@contextlib.contextmanager
+def attempt(device: torch.device, suspect: str, work: str, during: str) -> Iterator[None]:
+    """A block that is `suspect`'s fault if the process or the adapter does not survive it, or the work that it queues.
+
+    `work` tells one attempt from another, and `during` names it in an error.
+    """
+    mark = _folder(device) / f"{uuid.uuid4().hex[:12]}.json"
+    facts = {"suspect": suspect, "work": hashlib.sha256(work.encode()).hexdigest()}
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.enter_context(_holding(mark))
+            stack.callback(_remove, mark)
+            mark.write_text(json.dumps(facts), "utf-8")
+        try:
+            try:
+                yield
+            except Exception:  # A reset may show as any failure.
+                recovery.require_present(device, during)
+                raise
+            recovery.require_present(device, during)
+        except errors.DeviceRemovedError:
+            with contextlib.suppress(OSError):
+                mark.with_stem(f"{mark.stem}-reset").write_text(json.dumps({**facts, "is_reset": True}), "utf-8")
+            raise
+
+
+def reason_to_avoid(device: torch.device, suspect: str) -> str | None:
+    """Why a suspect must not be tried, in words that follow "because", or None."""
+    found = [facts for facts in _left(device) if facts["suspect"] == suspect]
+    if any(x.get("is_reset") for x in found):
+        reason = "the GPU was reset while an earlier run tried them"
+    elif len({x["work"] for x in found}) < len(found):
+        reason = "two earlier runs ended while they tried them"
+    elif any(time.time() < x["noticed"] + _DAY for x in found):
+        reason = "an earlier run ended while it tried them, so they are left alone for a day"
+    else:
+        return None
+    return f"{reason} (to try anew, update the driver or delete {_folder(device)})"
+
+
+def _left(device: torch.device) -> Iterator[dict]:
+    """The marks that no process holds. Each gets the time at which it was first seen."""
+    for mark in _folder(device).glob("*.json"):
+        try:
+            with _holding(mark):
+                facts = json.loads(mark.read_text("utf-8"))
+                if "noticed" not in facts:
+                    mark.write_text(json.dumps(facts := {**facts, "noticed": time.time()}), "utf-8")
+        except (OSError, ValueError):  # It is held, gone or damaged.
+            continue
+        yield facts
+
+
+@contextlib.contextmanager
+def _holding(mark: Path) -> Iterator[None]:
+    """Raises `TimeoutError` if another holds it."""
+    (lock := filelock.FileLock(file := mark.with_suffix(".lock"))).acquire(timeout=0)
+    try:
+        yield
+    finally:
+        lock.release()
+        _remove(file)
+
+
+def _remove(file: Path) -> None:
+    with contextlib.suppress(OSError):
+        file.unlink()

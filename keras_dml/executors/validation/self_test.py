@@ -1,0 +1,183 @@
+"""Tries each kind of list in a child process, once for each adapter and driver, so that a crash there harms nothing."""
+
+import functools
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keras_dml import caches, engines
+from keras_dml.compiler.executable import Executor
+from keras_dml.compiler.record.recording import Step, record
+from keras_dml.d3d12 import Refused
+from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.python_replay import PythonReplay
+from keras_dml.executors.validation import audit, meta_commands, verdicts
+from keras_dml.runtime import adapters
+
+Kind = type[CommandList]
+_KIND, _TIMEOUT, _STARTED, _PASSED = "self-tests", 300, "<started>", "<passed>"
+REMEDY = " (`keras-dml doctor` tries anew)"
+_HOUR, _WRONG = 3600, "a list gave wrong numbers"
+_NOT_THE_DRIVERS = re.compile("OutOfMemory|MemoryError|0x8007000E|KeyboardInterrupt")
+# These choose what a program runs on, and how.
+_NOT_PASSED_ON = {f"KERAS_DML_{name}" for name in ("DEVICE", "CHECK", "CPU_OPS", "FALLBACK")}
+_CHILD = f"""
+import os, sys
+sys.path[:] = sys.argv[1].split(os.pathsep)
+import keras_dml
+from {__name__} import examine
+from keras_dml.executors.command_list import executor
+device = [keras_dml.use_device(choice) for choice in sys.argv[3:]][-1]
+print({_STARTED!r}, flush=True)
+examine(device, getattr(executor, sys.argv[2]))
+print({_PASSED!r}, flush=True)
+"""
+_faults: dict[tuple[torch.device, Kind], str] = {}
+
+
+class _Verdict(NamedTuple):
+    fault: str = ""
+    lasts: float = math.inf  # How many seconds it holds for, once it is stored as certain.
+    is_certain: bool = True  # If not, it takes a second process to make it so.
+
+
+def require(device: torch.device, kind: Kind = CommandList, anew: bool = False) -> None:
+    """Raise `Refused`, unless the adapter has passed."""
+    engines.current().require_lists()
+    if anew or (device, kind) not in _faults:
+        _faults[device, kind] = _fault(device, kind, anew)
+    if _faults[device, kind]:
+        raise Refused(_faults[device, kind] + REMEDY)
+
+
+def _fault(device: torch.device, kind: Kind, anew: bool) -> str:
+    """What is stored is a fault, and the time until which it holds. One that is not certain yet has expired."""
+    key = verdicts.device_key(device), meta_commands.are_allowed(device), kind.name
+    earlier, until = json.loads(caches.read(_KIND, key) or '["", 0]')
+    if not anew and time.time() < until:
+        return earlier
+    fault, lasts, is_certain = _in_child(device, kind)
+    if lasts:
+        caches.write(_KIND, key, json.dumps([fault, time.time() + lasts if is_certain or earlier else 0]).encode())
+    return fault
+
+
+def _interpreter() -> str | None:
+    """`sys.executable` may be a program that has Python inside, as QGIS and a frozen application do."""
+    if getattr(sys, "frozen", False):
+        return None
+    if Path(sys.executable or "").name.lower().startswith("python"):
+        return sys.executable
+    names = ("python.exe", "Scripts/python.exe", f"bin/python{sysconfig.get_python_version()}")
+    return next((str(file) for name in names if (file := Path(sys.exec_prefix, name)).is_file()), None)
+
+
+def _in_child(device: torch.device, kind: Kind) -> _Verdict:
+    if not (python := _interpreter()):
+        return _Verdict("their self-test needs a Python to start, which a frozen application or a host lacks", 0)
+    choices = adapters.choices_for(device)
+    variables = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
+    variables[meta_commands.VARIABLE] = str(int(meta_commands.are_allowed(device)))
+    try:
+        done = subprocess.run(
+            [python, "-c", _CHILD, os.pathsep.join(map(str, sys.path)), kind.__name__, *choices],
+            env={**variables, "PYTHONIOENCODING": "utf-8"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_TIMEOUT,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+    except subprocess.TimeoutExpired:  # Sleep or a virus scan can do that, and so can a driver that hangs each time.
+        return _Verdict(f"their self-test gave no answer in {_TIMEOUT} s", _HOUR, is_certain=False)
+    except OSError as error:
+        return _Verdict(f"their self-test could not start ({error})", 0)
+    if _PASSED in done.stdout:
+        return _Verdict()
+    last_words = "".join(done.stderr.strip().splitlines()[-1:])[-200:]
+    fault = f"their self-test failed on this driver, with status {done.returncode}{last_words and ': '}{last_words}"
+    if _STARTED not in done.stdout or _NOT_THE_DRIVERS.search(done.stderr):
+        return _Verdict(fault, 0)
+    return _Verdict(fault, is_certain=last_words.endswith(_WRONG))
+
+
+def examine(device: torch.device, kind: Kind = CommandList) -> None:
+    """Lists must give eager work's results. If they do not, the CPU judges the driver's kernels before they lose."""
+    lists = _with_own_products(kind)
+    if not _agree(device, lists):
+        _samples(device, lambda graph: PythonReplay(graph, audit.auditing_all()))
+        if not (verdicts.wrong_kernels(device) and _agree(device, lists)):
+            raise Refused(_WRONG)
+
+
+def _samples(device: torch.device, kind: Executor | None) -> list[Tensor]:
+    return [x.cpu().double() for x in (*_train(device, kind), *_probe(device, kind))]
+
+
+def _agree(device: torch.device, kind: Executor) -> bool:
+    pairs = zip(_samples(device, kind), _samples(device, None), strict=True)
+    return all(torch.allclose(mine, theirs, rtol=2e-3, atol=1e-3, equal_nan=True) for mine, theirs in pairs)
+
+
+def _with_own_products(kind: Kind) -> Executor:
+    return functools.partial(FusedList, judge=lambda _, __, rivals: rivals[-1]) if kind is FusedList else kind
+
+
+def _recorded(step: Step, inputs: list[Tensor], weights: list[Tensor], kind: Executor) -> tuple[list[Any], Step]:
+    attempt = record(step, inputs, weights)
+    if isinstance(recording := attempt.finish(kind), str):
+        raise Refused(recording)
+    return attempt.results, recording
+
+
+def _probe(device: torch.device, kind: Executor | None) -> list[Tensor]:
+    """What a driver's compiler might spoil: NaN and infinity, narrow elements, shared memory, loads out of bounds."""
+
+    def step(inputs: Sequence[Tensor]) -> list[Tensor]:
+        x, image = inputs
+        results = [x.relu(), x * 0, x.exp(), x.log(), x.tanh(), x.erf(), x.sigmoid(), x.half() * 3, x.half(), x > 1]
+        blurred = torch.nn.functional.conv2d(image, image[0, :, None, :3, :3], padding=1, groups=24)
+        results.append(torch.nn.functional.conv2d(image, image[0, :, :3, :24].reshape(72, 24, 1, 1)).relu())
+        return [*results, blurred.permute(0, 2, 3, 1).contiguous(), image.mean((0, 2, 3)), image.mean(), image.sum(1)]
+
+    specials = [0.0, -0.0, 0.3, -2.5, 3e4, -1e5, 1e30, torch.inf, -torch.inf, torch.nan]
+    image = torch.randn(2, 24, 41, 43, generator=torch.Generator().manual_seed(0))
+    inputs = [torch.tensor(specials).to(device), image.to(device)]
+    return (_recorded(step, inputs, [], kind)[1] if kind else step)(inputs)
+
+
+def _train(device: torch.device, kind: Executor | None) -> list[Tensor]:
+    """Lists and eager work take turns on one weight, with nothing read back until the end."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(8, 3, 3, 3, generator=generator).to(device).requires_grad_()
+    batches = [torch.randn(4, 3, 16, 16, generator=generator).to(device) for _ in range(7)]
+
+    def step(inputs: Sequence[Tensor]) -> list[Tensor]:
+        weight.grad = None
+        features = torch.nn.functional.conv2d(inputs[0], weight).tanh().mean((2, 3))
+        (loss := (features @ features.T).softmax(1)[:, 0].sum()).backward()
+        weight.data.sub_(weight.grad, alpha=0.1)  # type: ignore[arg-type]
+        return [loss.detach(), features.detach()]
+
+    seen: list[Any] = []
+    run: Step = step
+    for number, batch in enumerate(batches):
+        if number == 1 and kind:
+            results, run = _recorded(step, [batch * 2], [weight], kind)
+        else:
+            results = run([batch * 2])
+        weight.data.mul_(0.9)
+        seen += [results[0] + 1, results[1], *[weight.grad] * (number % 2)]
+    return [*seen, weight.detach()]

@@ -1,0 +1,1 @@
+"""Turns a kernel's program into scalar instructions."""

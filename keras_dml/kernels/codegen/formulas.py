@@ -1,0 +1,137 @@
+"""Each scalar operation in DXIL, with the results that DirectML's operator has for NaN, infinity and zero.
+
+The eager kernels rely on those: a maximum passes over NaN, for one. Conditions are integers, and true unless 0.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+from keras_dml.kernels.dxil.bitcode import FLOAT, I32
+from keras_dml.kernels.dxil.builder import Scalar
+from keras_dml.ops import idioms
+
+_SIGN, _INFINITY = -1 << 31, 0x7F800000
+
+
+def _flag(condition: Scalar) -> Scalar:
+    return condition.cast("zext", I32)
+
+
+def _magnitude(x: Scalar) -> Scalar:
+    return x.cast("bitcast", I32) & ~_SIGN
+
+
+def _is_nan(x: Scalar) -> Scalar:
+    return _magnitude(x).op("gt", _INFINITY)
+
+
+def _with_sign(magnitude: Scalar, x: Scalar) -> Scalar:
+    return (magnitude.cast("bitcast", I32) | x.cast("bitcast", I32) & _SIGN).cast("bitcast", FLOAT)
+
+
+def _exp(x: Scalar) -> Scalar:
+    return (x * math.log2(math.e)).op("exp2")
+
+
+def _polynomial(x: Scalar, *coefficients: float) -> Scalar:
+    return functools.reduce(lambda total, each: total * x + each, coefficients[1:], x.constant(coefficients[0]))
+
+
+def _erf(x: Scalar) -> Scalar:
+    """Formula 7.1.26 of Abramowitz and Stegun. Near zero, where that cancels, it is the Taylor series."""
+    size, square = x.op("abs"), x * x
+    t = x.constant(1) / (size * 0.3275911 + 1)
+    tail = _polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592) * t * _exp(square * -1)
+    series = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(5, -1, -1)]
+    return (x * _polynomial(square, *series)).where(size.op("lt", 0.5), _with_sign(x.constant(1) - tail, x))
+
+
+def _tanh(x: Scalar) -> Scalar:
+    """A driver may divide two exponentials, which overflow, and cancel near zero."""
+    size = x.op("abs")
+    return _with_sign(x.constant(1), x).where(size.op("gt", 10), x.where(size.op("lt", 2**-12), x.op("tanh")))
+
+
+def _negative(x: Scalar) -> Scalar:
+    """As the primitive, it is 0 - x. A driver may make 0 of x + -x, even for NaN, so the sign's bit is hidden.
+
+    It cannot know that a group's third number is 0.
+    """
+    return x.cast("bitcast", I32).op("xor", x.shader.group(2) + _SIGN).cast("bitcast", FLOAT) + 0
+
+
+def _round_to_half(x: Scalar) -> Scalar:
+    """To the nearest, and past 65504 to infinity. A driver may truncate a conversion, or drop a round trip."""
+    exponent = (x.cast("bitcast", I32) & _INFINITY).op("max", 127 - 14 << 23).op("min", 127 + 16 << 23)
+    large = (exponent + (13 << 23)).cast("bitcast", FLOAT)  # Its last bit is worth as much as the result's.
+    return _with_sign((x.op("abs") + large - large) * 2.0**112 * 2.0**-112, x)
+
+
+def _quotient(a: Scalar, b: Scalar) -> Scalar:
+    whole = (rough := a / b).op("round")
+    return whole.where((whole * b).op("eq", a), rough)
+
+
+def _any_quotient(a: Scalar, b: Scalar) -> Scalar:
+    scale = b.constant(0.25).where(b.op("abs").op("gt", idioms.LARGE_DIVISOR), 1)
+    return _quotient(a * scale, b * scale)
+
+
+def _angle(x: Scalar) -> Scalar:
+    turns = (x * (1 / math.tau)).op("round")
+    return x.where(turns.op("eq", 0), functools.reduce(lambda rest, part: rest - turns * part, idioms.TURN, x))
+
+
+def _remainder(a: Scalar, b: Scalar) -> Scalar:
+    """With the divisor's sign. Dividing by 0 or -1 may trap, and Vulkan has no remainder of a negative number."""
+    divisor = b.constant(1).where((b + 1).op("below", 2), b)
+    rest = a - a / divisor * divisor
+    return (rest + b).where(rest.op("ne", 0) & rest.op("xor", b).op("lt", 0), rest)
+
+
+def _plain(name: str) -> Callable[..., Scalar]:
+    return lambda x, *others: x.op(name, *others)
+
+
+def _comparison(name: str) -> Callable[..., Scalar]:
+    return lambda a, b: _flag(a.op(name, b))
+
+
+def _logical(name: str) -> Callable[..., Scalar]:
+    return lambda a, b: _flag(a.op("ne", 0)).op(name, _flag(b.op("ne", 0)))
+
+
+FORMULAS: dict[str, Callable[..., Scalar]] = {
+    **{name: _plain(name) for name in ("add", "sub", "mul", "div", "sqrt", "sin", "cos", "round", "floor", "ceil")},
+    **{name: _comparison(name) for name in ("eq", "gt", "ge", "lt", "le")},
+    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
+    **{f"bitwise_{name}": _plain(name) for name in ("and", "or")},
+    "logical_not": lambda x: _flag(x.op("eq", 0)),
+    "bitwise_not": lambda x: x.op("xor", -1),
+    "maximum": _plain("max"),
+    "minimum": _plain("min"),
+    "abs": _plain("abs"),
+    "remainder": _remainder,
+    "where": lambda condition, a, b: a.where(condition.op("ne", 0), b),
+    "isnan": lambda x: _flag(_is_nan(x)),
+    "isinf": lambda x: _flag(_magnitude(x).op("eq", _INFINITY)),
+    "neg": _negative,  # The kernel for -x is a product.
+    "sgn": lambda x: (_flag(x.op("gt", 0)) - _flag(x.op("lt", 0))).cast("sitofp", FLOAT),
+    "exp": _exp,
+    "log": lambda x: x.op("log2") * math.log(2),
+    "tanh": _tanh,
+    "sigmoid": lambda x: x.constant(1) / (_exp(x * -1) + 1),
+    "erf": _erf,
+    "gelu": lambda x: x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1),
+    "to_float": lambda x: x.cast("sitofp", FLOAT),
+    "to_integer": lambda x: x.cast("fptosi", I32),
+    "round_to_half": _round_to_half,
+    "overflowing": lambda x: _with_sign(x.constant(math.inf), x).where(x.op("abs").op("eq", 65504), x),
+    "quotient": _quotient,
+    "any_quotient": _any_quotient,
+    "angle": _angle,
+    "byte_of": lambda word, part: word.op("lshr", part * 8) & 0xFF,
+    "half_of": lambda word, part: (word.op("lshr", part * 16) & 0xFFFF).from_half_bits(),
+    "halves_to_word": lambda low, high: low.to_half_bits() | high.to_half_bits() * (1 << 16),
+}

@@ -1,0 +1,1 @@
+"""Writes scalar instructions as a signed DXIL shader, with no compiler installed."""

@@ -1,0 +1,222 @@
+"""Builds a compute shader for shader model 6.0. No operation is marked `fast`, so a driver may not rearrange it."""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from keras_dml.d3d12 import Refused
+from keras_dml.kernels.dxil import bitcode, container
+from keras_dml.kernels.dxil.bitcode import FLOAT, I1, I8, I32, I64, VOID, Block, Type, Value, pointer, structure
+
+_LAYOUT = "e-m:e-p:32:32-i1:32-i8:32-i16:32-i32:32-i64:64-f16:32-f32:32-f64:64-n8:16:32:64"
+_HANDLE = structure("dx.types.Handle", pointer(I8))
+_SUFFIX: dict[Type, str] = {FLOAT: "f32", I32: "i32"}
+_BINARY = {"add": 0, "sub": 1, "mul": 2, "udiv": 3, "div": 4, "urem": 5, "shl": 7, "lshr": 8}
+_BINARY |= {"and": 10, "or": 11, "xor": 12}
+# For floats, and for signed integers. Only "ne" holds for NaN.
+_PREDICATES = {"eq": (1, 32), "gt": (2, 38), "ge": (3, 39), "lt": (4, 40), "le": (5, 41), "ne": (14, 33)}
+_PREDICATES["below"] = (0, 36)  # Without a sign.
+_CASTS = {"zext": 1, "fptosi": 4, "sitofp": 6, "bitcast": 11}
+_UNARY = {"abs": 6, "cos": 12, "sin": 13, "tanh": 20, "exp2": 21, "log2": 23, "sqrt": 24}
+_UNARY |= {"round": 26, "floor": 27, "ceil": 28}
+_EXTREMES = {"max": (35, 37), "min": (36, 38)}  # Of floats they pass over NaN.
+_MAX_SHARED, _MAX_VIEWS = 32 << 10, 64  # Direct3D's limits. No validator sees our shaders before the driver does.
+_UAV, _GROUP_SPACE, _TYPED, _STRUCTURED = 1, 3, 10, 12
+
+
+class View(NamedTuple):
+    """A buffer of 32-bit elements. A typed one narrows the integers that are stored in it."""
+
+    element: Type
+    is_typed: bool = False
+
+
+class Scalar:
+    """A float, a 32-bit integer or a condition. A Python number that meets one takes its type."""
+
+    def __init__(self, shader: "Shader", value: Value) -> None:
+        self.shader, self.value, self.is_float = shader, value, value.type == FLOAT
+
+    def _like(self, other: "Scalar | float") -> Value:
+        return other.value if isinstance(other, Scalar) else self.shader.number(other, self.value.type).value
+
+    def op(self, name: str, other: "Scalar | float" = 0) -> "Scalar":
+        shader, type_ = self.shader, self.value.type
+        if name in _UNARY:
+            return shader.call("unary.f32", _UNARY[name], FLOAT, self.value)
+        operands = self.value, self._like(other)
+        if name in _EXTREMES:
+            return shader.call(f"binary.{_SUFFIX[type_]}", _EXTREMES[name][not self.is_float], type_, *operands)
+        if name in _PREDICATES:
+            return shader.add(I1, bitcode.COMPARE, *operands, _PREDICATES[name][not self.is_float])
+        return shader.add(type_, bitcode.BINARY, *operands, _BINARY[name])
+
+    def times_plus(self, factor: "Scalar", term: "Scalar") -> "Scalar":
+        """Of floats. A driver may round once or twice."""
+        return self.shader.call("tertiary.f32", 46, FLOAT, self.value, factor.value, term.value)
+
+    def cast(self, name: str, type_: Type) -> "Scalar":
+        return self.shader.add(type_, bitcode.CAST, self.value, type_, _CASTS[name])
+
+    def where(self, condition: "Scalar", otherwise: "Scalar | float") -> "Scalar":
+        return self.shader.add(self.value.type, bitcode.SELECT, self.value, self._like(otherwise), condition.value)
+
+    def constant(self, number: float) -> "Scalar":
+        return self.shader.number(number, self.value.type)
+
+    def to_half_bits(self) -> "Scalar":
+        return self.shader.call("legacyF32ToF16", 130, I32, self.value)
+
+    def from_half_bits(self) -> "Scalar":
+        return self.shader.call("legacyF16ToF32", 131, FLOAT, self.value)
+
+    def __add__(self, other: "Scalar | float") -> "Scalar":
+        return self.op("add", other)
+
+    def __sub__(self, other: "Scalar | float") -> "Scalar":
+        return self.op("sub", other)
+
+    def __mul__(self, other: "Scalar | float") -> "Scalar":
+        return self.op("mul", other)
+
+    def __truediv__(self, other: "Scalar | float") -> "Scalar":
+        return self.op("div", other)
+
+    def __floordiv__(self, other: int) -> "Scalar":
+        return self.op("udiv", other) if other > 1 else self
+
+    def __mod__(self, other: int) -> "Scalar":
+        return self.op("urem", other)
+
+    def __and__(self, other: "Scalar | int") -> "Scalar":
+        return self.op("and", other)
+
+    def __or__(self, other: "Scalar | int") -> "Scalar":
+        return self.op("or", other)
+
+
+class Shader:
+    """View k is register uk. Outside a view, a load gives zero."""
+
+    def __init__(self, threads: int, views: Sequence[View]) -> None:
+        self._module, self._threads, self._views = (module := bitcode.Module("dxil-ms-dx", _LAYOUT)), threads, views
+        self._shared_bytes = 0
+        kind, no = module.constant(I8, _UAV), module.constant(I1, 0)
+        self._handles = [
+            self.call("createHandle", 57, _HANDLE, kind, k, k, no, effects="readonly").value for k in range(len(views))
+        ]
+
+    def number(self, number: float, type_: Type) -> Scalar:
+        bits = int.from_bytes(struct.pack("<f", number), "little") if type_ == FLOAT else int(number)
+        return Scalar(self, self._module.constant(type_, bits))
+
+    def add(self, type_: Type, code: int, *operands: Any) -> Scalar:
+        return Scalar(self, self._module.add(type_, code, *operands))
+
+    def call(self, name: str, code: int, result: Type, *operands: Value | int, effects: str = "readnone") -> Scalar:
+        return Scalar(self, self._module.call(f"dx.op.{name}", effects, result, *self._values(code, *operands)))
+
+    def _values(self, *items: Any) -> tuple:
+        return tuple(self._module.constant(I32, x) if isinstance(x, int) else x for x in items)
+
+    def group(self, axis: int) -> Scalar:
+        return self.call("groupId.i32", 94, I32, axis)
+
+    def thread(self) -> Scalar:
+        """Its number within its group."""
+        return self.call("threadIdInGroup.i32", 95, I32, 0)
+
+    def load(self, view: int, index: Scalar) -> Scalar:
+        type_ = self._views[view].element
+        row = structure(f"dx.types.ResRet.{_SUFFIX[type_]}", *[type_] * 4, I32)
+        operands = self._handles[view], index.value, 0
+        loaded = self.call(f"bufferLoad.{_SUFFIX[type_]}", 68, row, *operands, effects="readonly")
+        return self.add(type_, bitcode.EXTRACT, loaded.value, 0)
+
+    def store(self, view: int, index: Scalar, x: Scalar) -> None:
+        (type_, is_typed), constant = self._views[view], self._module.constant
+        if is_typed:  # It must be given all four components.
+            operands: tuple = constant(I32), *[x.value] * 4, constant(I8, 15)
+        else:
+            operands = 0, x.value, *[constant(type_)] * 3, constant(I8, 1)
+        handle = self._handles[view]
+        self.call(f"bufferStore.{_SUFFIX[type_]}", 69, VOID, handle, index.value, *operands, effects="writes")
+
+    def shared(self, type_: Type, count: int) -> Value:
+        """Memory of the group."""
+        self._shared_bytes += 4 * count
+        return self._module.variable(bitcode.array(count, type_), _GROUP_SPACE)
+
+    def read(self, shared: Value, index: Scalar) -> Scalar:
+        address = self._element(shared, index)
+        return self.add(address.type[1], bitcode.LOAD, address, address.type[1], 3, 0)
+
+    def write(self, shared: Value, index: Scalar, x: Scalar) -> None:
+        self.add(VOID, bitcode.STORE, self._element(shared, index), x.value, 3, 0)
+
+    def _element(self, shared: Value, index: Scalar) -> Value:
+        whole, steps = shared.type[1], self._values(0, index.value)
+        return self._module.add(pointer(whole[2], _GROUP_SPACE), bitcode.ELEMENT, 1, whole, shared, *steps)
+
+    def barrier(self) -> None:
+        self.call("barrier", 80, VOID, 9, effects="barrier")
+
+    @contextlib.contextmanager
+    def when(self, condition: Scalar) -> Iterator[None]:
+        inside, after = Block(), Block()
+        self.add(VOID, bitcode.BRANCH, inside, after, condition.value)
+        self._module.start(inside)
+        yield
+        self.add(VOID, bitcode.BRANCH, after)
+        self._module.start(after)
+
+    def repeat(self, times: int, body: Callable[..., list[Scalar]], initial: Sequence[Scalar]) -> list[Scalar]:
+        """`body` takes the turn's number and the values so far, and gives the next. The result is the last."""
+        module, head, inside, after = self._module, Block(), Block(), Block()
+        before = module.blocks[-1]
+        self.add(VOID, bitcode.BRANCH, head)
+        module.start(head)
+        first, starts = len(module.code), [x.value for x in (self.number(0, I32), *initial)]
+        turn, *carried = [self.add(x.type, bitcode.PHI, x.type, x, before) for x in starts]
+        self.add(VOID, bitcode.BRANCH, inside, after, turn.op("below", times).value)
+        module.start(inside)
+        results = body(turn, *carried)
+        for at, x in enumerate([turn + 1, *results], first):
+            module.code[at][2].extend([x.value, module.blocks[-1]])
+        self.add(VOID, bitcode.BRANCH, head)
+        module.start(after)
+        return carried
+
+    def finish(self) -> bytes:
+        """The signed container."""
+        module, node, views = self._module, self._values, self._views
+        if self._shared_bytes > _MAX_SHARED or len(views) > _MAX_VIEWS:
+            raise Refused(
+                f"a kernel needs {self._shared_bytes} bytes of shared memory and {len(views)} views, "
+                f"where Direct3D allows {_MAX_SHARED} and {_MAX_VIEWS}"
+            )
+        self.add(VOID, bitcode.RETURN)
+        no = module.constant(I1, 0)
+
+        def declaration(k: int, view: View) -> tuple:
+            name, kind, detail = ("typed", _TYPED, (0, 5)) if view.is_typed else ("buffer", _STRUCTURED, (1, 4))
+            symbol = module.constant(pointer(structure(f"{name}.{_SUFFIX[view.element]}", view.element)))
+            return node(k, symbol, "", 0, k, 1, kind, no, no, no, node(*detail))
+
+        resources = None, tuple(map(declaration, range(len(views)), views)), None, None
+        many = len(views) > 8  # That takes resource binding tier 2, or feature level 11_1.
+        flags = module.constant(I64, any(not x.is_typed for x in views) << 4 | many << 15)
+        entry = module.main, "main", None, resources, node(0, flags, 4, node(self._threads, 1, 1))
+        versions = {"dx.version": node(1, 0), "dx.valver": node(1, 4), "dx.shaderModel": node("cs", 6, 0)}
+        code = module.write({**versions, "dx.resources": resources, "dx.entryPoints": entry})
+        bindings = b"".join(struct.pack("<4I", 6 if x.is_typed else 8, 0, k, k) for k, x in enumerate(views))
+        return container.pack(
+            {
+                b"SFI0": struct.pack("<Q", many << 3),
+                b"ISG1": struct.pack("<II", 0, 8),
+                b"OSG1": struct.pack("<II", 0, 8),
+                b"PSV0": struct.pack("<I20xII8xII", 36, 0xFFFFFFFF, 5, len(views), 16) + bindings + b"\4" + bytes(11),
+                b"DXIL": struct.pack("<II4sIII", 0x50060, 6 + len(code) // 4, b"DXIL", 0x100, 16, len(code)) + code,
+            }
+        )

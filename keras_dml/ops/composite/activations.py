@@ -1,0 +1,79 @@
+"""Activations that keep less for the backward pass than their whole input."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keras_dml.ops import reusing
+from keras_dml.ops.composite.functions import Gradients, differentiable_gradients
+from keras_dml.ops.elementwise import SMALL, apply, constant, from_zero
+from keras_dml.tensors import buffers, wrappers
+from keras_dml.tensors.autograd_graph import needs_formula
+from keras_dml.tensors.recompute import Recompute
+
+
+class Relu(torch.autograd.Function):
+    """A small tensor takes the fewest dispatches, through a mask. A large one avoids bool, which is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        stopped = x <= 0 if x.numel() <= SMALL else None
+        result = x.relu() if stopped is None else x.masked_fill(stopped, 0)
+        ctx.save_for_backward(result if stopped is None else stopped)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (saved,) = ctx.saved_tensors
+        if saved.dtype is torch.bool or needs_formula(grad):
+            return grad.masked_fill(saved if saved.dtype is torch.bool else saved <= 0, 0)
+        # 0 where the gradient is stopped, and elsewhere NaN, which the minimum and the maximum pass over.
+        bound = reusing.sqrt(apply(from_zero, wrappers.plain(saved)))
+        return reusing.fmin(bound, torch.fmax(bound, grad))
+
+
+class Relu6(torch.autograd.Function):
+    """Makes the gradient's mask in the forward pass, since it is a quarter of the input's size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward((x <= 0) | (x >= 6))
+        return torch.nn.functional.relu6(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.masked_fill(ctx.saved_tensors[0], 0)
+
+
+class RecomputedActivation(torch.autograd.Function):
+    """An activation whose backward pass makes the input again, from its recipe.
+
+    The second result is zeros that take no memory. A second derivative reaches the input through them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, recipe: Recompute, function: Callable[..., Tensor], gradient: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        link = buffers.restride(constant(0, x), x.shape, [0] * x.dim())
+        ctx.save_for_backward(link, *recipe.ingredients)
+        ctx.make, ctx.function, ctx.gradient = recipe.make, function, gradient
+        ctx.set_materialize_grads(False)
+        return function(x), link
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, for_link: Tensor | None) -> Gradients:
+        if grad is None:
+            return for_link, None, None, None
+        link, *ingredients = ctx.saved_tensors
+        with torch.no_grad():
+            x = ctx.make(*ingredients)
+        if needs_formula(grad):
+            with torch.enable_grad():
+                x = x + link
+            for_x: Any = differentiable_gradients(ctx, ctx.function, (x,), (grad,))[0]
+        else:
+            for_x = ctx.gradient(grad, x)
+        return for_x if for_link is None else for_x + for_link, None, None, None

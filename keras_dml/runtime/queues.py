@@ -1,0 +1,35 @@
+"""Each adapter's queue for command lists, and the DirectML device on which their operators are compiled."""
+
+import atexit
+
+import torch
+
+from keras_dml import engines
+from keras_dml.d3d12.directml import Compiler
+from keras_dml.d3d12.queues import Queue
+from keras_dml.engines.base import LOCK
+from keras_dml.runtime import native, recovery
+
+_queues: dict[torch.device, Queue] = {}
+_compilers: dict[Queue, Compiler] = {}
+
+
+def of(device: torch.device) -> Queue:
+    with LOCK:
+        if device not in _queues:
+            _queues[device] = engines.current().open_queue(device, native.execute)
+            atexit.register(_finish, _queues[device])
+        return _queues[device]
+
+
+def compiler_of(queue: Queue) -> Compiler:
+    """A queue's DirectML device. A new one takes the place of one that has been removed."""
+    if queue not in _compilers or _compilers[queue].is_removed():
+        _compilers[queue] = Compiler(queue, engines.current().directml_library())
+    return _compilers[queue]
+
+
+def _finish(queue: Queue) -> None:
+    """At exit an engine frees its buffers once its own work has run, and it knows nothing of the lists."""
+    if queue.device not in recovery.lost:
+        queue.release_dead(wait=True)
