@@ -2,56 +2,34 @@
 
 import torch
 
-from keras_dml import compiler
-from keras_dml.compiler.graph import COPY, Buffer, Instruction, Operand, Role
-from keras_dml.compiler.passes import memory_plan
-from keras_dml.compiler.passes.memory_plan import plan_memory
+from keras_dml.compiler import evaluation
 from keras_dml.compiler.verifier import verify
 from keras_dml.d3d12.descriptions import DATA_TYPES, Layout, Operator
-from keras_dml.executors.command_list.schedule import Schedule, Step, Use
+from keras_dml.executors import tiers
+from keras_dml.executors.command_list.schedule import Access, Launch, Schedule
 from keras_dml.runtime import queues
-from keras_dml.runtime.native import aten
-from keras_dml.tensors import constants
+from keras_dml.tensors import constants, memory
 
 
-def _constant(value, dtype, device, shape):
-    buffer = Buffer(Role.CONSTANT, dtype, device, 1, constants.scalar(value, dtype, device))
-    return Operand(buffer, shape, (0,) * len(shape))
-
-
-def _fill(buffer):
-    dtype, device, whole = buffer.dtype, buffer.device, Operand(buffer, (buffer.size,), (1,))
+def allocate_with_poison(x, allocate=evaluation.allocate):
+    """A temporary of the interpreter's."""
+    dtype = x.dtype
     value = torch.nan if dtype.is_floating_point else True if dtype is torch.bool else torch.iinfo(dtype).min + 101
-    source = _constant(value, dtype, device, whole.shape)
-    if dtype.itemsize < 8:
-        return Instruction(COPY, (source, whole), {})
-    places = _constant(0, torch.int32, device, whole.shape)
-    return Instruction(aten.index_select.out, (source, 0, places), {"out": whole})
+    return memory.copy(allocate(x), constants.scalar(value, dtype, x.buffer.device))
 
 
-def plan_with_poison(graph):
-    """The plan, with a fill wherever a temporary's life begins, unless that is on top of one of its own operands."""
-    planned, born, instructions = plan_memory(graph), set(), []
-    for before, after in zip(graph.instructions, planned.instructions, strict=True):
-        for old, new in zip(before.writes, after.writes, strict=True):
-            is_fresh = old.buffer.role is Role.TEMPORARY and old.buffer not in born and not after.results
-            if is_fresh and all(x.buffer is not new.buffer for x in after.reads):
-                instructions.append(_fill(new.buffer))
-            born.add(old.buffer)
-        instructions.append(after)
-    return planned._replace(instructions=instructions)
-
-
-def waves_with_poison(schedule, waves=Schedule.waves):
-    """The waves, each after one that fills the blocks whose life begins in it."""
+def groups_with_poison(schedule, groups=Schedule.barrier_groups):
+    """The groups, each after one that fills the blocks whose life begins in it."""
     born, result = set(), []
-    fills = {x.block.size: _filler(x.block.size) for step in schedule.steps for x in step.writes if not x.block.home}
+    fills = {
+        x.block.size: _filler(x.block.size) for launch in schedule.launches for x in launch.writes if not x.block.home
+    }
     kernels = queues.compiler_of(schedule.queue).compile(fills.values())
-    for wave in waves(schedule):
-        fresh = {x.block: None for step in wave for x in step.writes if not x.block.home and x.block not in born}
+    for group in groups(schedule):
+        fresh = {x.block: None for launch in group for x in launch.writes if not x.block.home and x.block not in born}
         born.update(fresh)
-        poisoning = [Step(kernels[fills[x.size]], [], [Use(x, x.size)], None, ("poison", [])) for x in fresh]
-        result += [poisoning, wave] if fresh else [wave]
+        poisoning = [Launch(kernels[fills[x.size]], [], [Access(x, x.size)], None, ("poison", [])) for x in fresh]
+        result += [poisoning, group] if fresh else [group]
     return result
 
 
@@ -61,9 +39,15 @@ def _filler(size):
     return Operator(103, (words, DATA_TYPES[torch.uint32], b"\xfd" * 2 + b"\xff" * 2))
 
 
+def run_verified(passes, graph, run=tiers._run):
+    for each in passes:
+        graph = verify(run([each], graph))
+    return graph
+
+
 def install(monkeypatch, poisoned):
-    """Each pass is given a graph that has been verified."""
-    monkeypatch.setattr(compiler, "PASSES", tuple(step for each in compiler.PASSES for step in (verify, each)))
+    """The graph is verified after each pass."""
+    monkeypatch.setattr(tiers, "_run", run_verified)
     if poisoned:
-        monkeypatch.setattr(memory_plan, "plan_memory", plan_with_poison)
-        monkeypatch.setattr(Schedule, "waves", waves_with_poison)
+        monkeypatch.setattr(evaluation, "allocate", allocate_with_poison)
+        monkeypatch.setattr(Schedule, "barrier_groups", groups_with_poison)

@@ -1,4 +1,4 @@
-"""An executor turns a graph into something to call."""
+"""What a graph becomes: something to call."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -9,6 +9,8 @@ from keras_dml.compiler.graph import Graph
 
 
 class Executable(Protocol):
+    """A graph that is ready to run."""
+
     name: str  # For `report()`.
     costs: tuple[int, int]  # The same: its dispatches, and the bytes of its temporaries at their peak.
 

@@ -1,90 +1,29 @@
-"""A recorded step: native operators over buffers. Views leave no instruction, since each operand has its own layout."""
+"""A recorded step: primitives over buffers. Views leave no instruction, since each operand has its own layout."""
 
 import dataclasses
-import enum
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from keras_dml import layout
-from keras_dml.kernels.ir.program import Fused
-from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers
-
-COPY, ALLOCATE = aten._copy_from.default, aten.empty_strided.default
-ON_HOST = "keras_dml"  # The namespace of the operators that run in Python, between two of a step's submissions.
+from keras_dml import engines, layout
+from keras_dml.engines.base import Target
+from keras_dml.kernels.ir.nodes import Source
+from keras_dml.kernels.ir.program import FusedKernel, FusionGroup, Loop, format_loop
+from keras_dml.operands import Buffer, Operand
+from keras_dml.primitives.base import Primitive
 
 
-class Role(enum.Enum):
-    TEMPORARY = "t"  # Made and used within one step.
-    SCRATCH = "k"  # The same, but allocated once and kept between steps.
-    INPUT = "i"  # Another in each step.
-    STATE = "s"  # Weights and the like, which are read and written where they are.
-    CONSTANT = "c"
-
-
-@dataclasses.dataclass(eq=False, frozen=True)
-class Buffer:
-    role: Role
-    dtype: torch.dtype
-    device: torch.device
-    size: int
-    tensor: Tensor | None = None  # A view of it, for state and constants.
-
-    @property
-    def bytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
-    def kind(self) -> tuple:
-        """Buffers of one kind can take each other's place."""
-        return self.size, self.dtype, self.device
-
-    @property
-    def flat(self) -> "Operand":
-        """All of it, as a vector."""
-        return Operand(self, (self.size,), (1,))
-
-    @property
-    def is_constant(self) -> bool:
-        return self.role is Role.CONSTANT
-
-
-class Operand(NamedTuple):
-    buffer: Buffer
-    shape: layout.Shape
-    strides: layout.Shape
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-    def is_whole(self) -> bool:
-        return layout.is_dense(self.shape, self.strides) and layout.span(self.shape, self.strides) == self.buffer.size
-
-    def renamed(self, names: Mapping[Buffer, Buffer]) -> "Operand":
-        return Operand(names.get(self.buffer, self.buffer), self.shape, self.strides)
-
-    def of(self, tensor: Tensor) -> Tensor:
-        """This view of a tensor that holds the buffer."""
-        return buffers.restride(tensor, self.shape, self.strides)
-
-
-def substitute(function: Callable[[Operand], Any], value: Any) -> Any:
+def substitute(function: Callable[[Operand], object], value: Any) -> Any:
     """Map over the operands in an instruction's arguments."""
-    if isinstance(value, Operand):
+    if type(value) is Operand:
         return function(value)
-    if isinstance(value, (list, tuple)):
-        return type(value)(substitute(function, item) for item in value)
-    if isinstance(value, dict):
-        return {name: substitute(function, item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([substitute(function, item) for item in value])
     return value
 
 
-def operands(value: Any) -> list[Operand]:
+def operands(value: object) -> list[Operand]:
     found: list[Operand] = []
     substitute(found.append, value)
     return found
@@ -92,43 +31,48 @@ def operands(value: Any) -> list[Operand]:
 
 @dataclasses.dataclass(eq=False)
 class Instruction:
-    """An operator writes to its keyword arguments, as `out=` does, or it returns `results` in new buffers."""
+    """One operation, which reads the operands among its arguments and writes to others."""
 
-    op: Any  # A primitive's OpOverload, or a kernel that is `Fused`.
+    op: Primitive | FusionGroup | FusedKernel
     args: tuple
-    kwargs: dict[str, Any]
-    results: tuple[Operand | None, ...] = ()
+    writes: tuple[Operand, ...]
+    # For a primitive that DirectML lacks: the same work, by primitives that it has and on the same buffers.
+    expansion: tuple["Instruction", ...] = ()
 
     def __post_init__(self) -> None:
-        is_copy = self.op is COPY
-        self.reads = operands(self.args[:1] if is_copy else self.args)
-        self.writes = operands((self.args[1:] if is_copy else self.kwargs, self.results))
+        self.reads = operands(self.args)
+
+    @classmethod
+    def of(cls, group: FusionGroup) -> "Instruction":
+        return cls(group, tuple(x.flat for x in group.reads), tuple(x.flat for x in group.writes))
 
     @property
     def name(self) -> str:
-        return self.op.label if isinstance(self.op, Fused) else self.op.overloadpacket.__name__
+        return self.op.name
+
+    @property
+    def primitive(self) -> Primitive | None:
+        return self.op if isinstance(self.op, Primitive) else None
 
     @property
     def is_on_host(self) -> bool:
-        """Its operands are all state."""
-        return getattr(self.op, "namespace", None) == ON_HOST
-
-    @property
-    def given(self) -> Sequence[Any]:
-        """Its positional arguments, without the target of a copy."""
-        return self.reads if self.op is COPY else self.args
+        return isinstance(self.op, Primitive) and self.op.is_on_host
 
     @property
     def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(operand.buffer for operand in (*self.reads, *self.writes)))
+        return list(dict.fromkeys(x.buffer for x in (*self.reads, *self.writes)))
 
     def renamed(self, names: Mapping[Buffer, Buffer]) -> "Instruction":
-        if not any(operand.buffer in names for operand in (*self.reads, *self.writes)):
+        """The same on other buffers. It is not for a `FusionGroup`, whose expressions name their buffers."""
+        if not any(x.buffer in names for x in (*self.reads, *self.writes)):
             return self
-        return Instruction(self.op, *substitute(lambda x: x.renamed(names), (self.args, self.kwargs, self.results)))
+        args, writes = substitute(lambda x: x.renamed(names), (self.args, self.writes))
+        return Instruction(self.op, args, writes, tuple(each.renamed(names) for each in self.expansion))
 
 
 class Graph(NamedTuple):
+    """Instructions in the order in which they run. `str` prints it."""
+
     inputs: Sequence[Operand]
     instructions: Sequence[Instruction]
     outputs: Sequence[Operand]
@@ -138,29 +82,45 @@ class Graph(NamedTuple):
         """The adapter of its first instruction. A step that used two would have read a value back."""
         return self.instructions[0].writes[0].buffer.device
 
+    def target(self) -> Target:
+        return engines.current().target(self.device())
+
     def last_uses(self) -> dict[Buffer, int]:
+        """The last instruction that uses each buffer. An output's is past the end."""
         uses = {x.buffer: at for at, each in enumerate(self.instructions) for x in (*each.reads, *each.writes)}
-        return uses | {operand.buffer: len(self.instructions) for operand in self.outputs}
+        return uses | {x.buffer: len(self.instructions) for x in self.outputs}
 
     def __str__(self) -> str:
-        """An operand is its role's letter, its buffer's number, its dtype and shape, and any unusual strides."""
-        numbers: dict[Buffer, int] = {}
+        return "\n".join(_Printer().lines(self))
 
-        def text(x: Any) -> str:
-            if not isinstance(x, Operand):
-                return f"[{listed(x)}]" if isinstance(x, (list, tuple)) else str(x).removeprefix("torch.")
-            name = f"{x.buffer.role.value}{numbers.setdefault(x.buffer, len(numbers))}"
-            strides = "" if x.strides == layout.packed(x.shape) else f"@{text(x.strides)}"
-            return f"{name}:{text(x.buffer.dtype)}{text(x.shape)}{strides}"
 
-        def listed(values: Sequence[Any]) -> str:
-            return ", ".join(map(text, values))
+class _Printer:
+    """Writes an operand as its role's letter, its buffer's number, its dtype and shape, any odd strides and offset."""
 
-        def line(each: Instruction) -> str:
-            is_fused = isinstance(each.op, Fused)
-            given = each.reads if is_fused else each.given
-            body = ["", *str(each.op.program).splitlines()[1:]] if is_fused else []
-            return f"  {listed(each.writes)} = {each.name}({listed(given)})" + "\n  ".join(body)
+    def __init__(self) -> None:
+        self._numbers: dict[Buffer, int] = {}
 
-        header = f"graph({listed(self.inputs)}):"
-        return "\n".join([header, *map(line, self.instructions), f"  return {listed(self.outputs)}".rstrip()])
+    def lines(self, graph: Graph) -> list[str]:
+        lines = [f"graph({self._listed(graph.inputs)}):"]
+        for each in graph.instructions:
+            args = each.args if each.primitive else each.reads
+            lines.append(f"  {self._listed(each.writes)} = {each.name}({self._listed(args)})")
+            if isinstance(each.op, FusionGroup):
+                lines += [f"  {line}" for line in format_loop(Loop(each.op.size, each.op.stores), self._name)]
+            elif isinstance(each.op, FusedKernel):
+                lines += [f"  {line}" for line in str(each.op.program).splitlines()[1:]]
+        return [*lines, f"  return {self._listed(graph.outputs)}".rstrip()]
+
+    def _name(self, buffer: Source) -> str:
+        assert isinstance(buffer, Buffer)
+        return f"{buffer.role.value}{self._numbers.setdefault(buffer, len(self._numbers))}"
+
+    def _listed(self, values: Sequence[object]) -> str:
+        return ", ".join(map(self._text, values))
+
+    def _text(self, x: object) -> str:
+        if not isinstance(x, Operand):
+            return f"[{self._listed(x)}]" if isinstance(x, (list, tuple)) else str(x).removeprefix("torch.")
+        strides = "" if x.strides == layout.packed(x.shape) else f"@{self._text(x.strides)}"
+        offset = f"+{x.offset}" if x.offset else ""
+        return f"{self._name(x.buffer)}:{self._text(x.dtype)}{self._text(x.shape)}{strides}{offset}"

@@ -1,24 +1,25 @@
 """Checks what every graph must satisfy, so that a faulty pass gives an error and not a wrong number."""
 
 from keras_dml import layout
-from keras_dml.compiler.graph import Buffer, Graph, Operand, Role
-from keras_dml.kernels.ir.program import Fused
-from keras_dml.runtime import native
+from keras_dml.compiler.evaluation import allocates
+from keras_dml.compiler.graph import Graph
+from keras_dml.operands import Buffer, Operand, Role
 
 
 class InvalidGraph(Exception):
-    """The message names the place, and the rule that it breaks."""
+    """A graph breaks a rule. The message names the place, and the rule."""
 
 
 def verify(graph: Graph) -> Graph:
     defined = {operand.buffer for operand in graph.inputs}
     for at, each in enumerate(graph.instructions):
+        used = *each.reads, *each.writes
         rules = [
-            (isinstance(each.op, Fused) or each.op in native.PRIMITIVES, "is no primitive"),
-            (all(map(_fits, (*each.reads, *each.writes))), "reaches past the end of a buffer"),
+            (all(map(_fits, used)), "reaches past the end of a buffer"),
+            (bool(each.expansion) or not any(x.offset for x in used), "has an offset that DirectML cannot bind"),
             (all(_has_data(x.buffer, defined) for x in each.reads), "reads a buffer that holds nothing yet"),
-            (all(x.buffer.role is not Role.CONSTANT for x in each.writes), "writes to a constant"),
-            (all(x is None or x.buffer.role is Role.TEMPORARY for x in each.results), "returns a buffer that exists"),
+            (not any(x.buffer.is_constant for x in each.writes), "writes to a constant"),
+            (not allocates(each) or each.writes[0].buffer.role is Role.TEMPORARY, "returns a buffer that exists"),
         ]
         if broken := next((rule for holds, rule in rules if not holds), None):
             raise InvalidGraph(f"instruction {at}, {each.name}, {broken}")
@@ -29,7 +30,7 @@ def verify(graph: Graph) -> Graph:
 
 
 def _fits(x: Operand) -> bool:
-    return layout.span(x.shape, x.strides) <= x.buffer.size
+    return x.offset + layout.span(x.shape, x.strides) <= x.buffer.size
 
 
 def _has_data(buffer: Buffer, defined: set[Buffer]) -> bool:

@@ -1,4 +1,4 @@
-"""The executor that users get: a fused list, a plain list or the Python replay, whichever has earned trust."""
+"""The executor that users get: it runs a graph by the fastest tier that has earned trust, and steps down."""
 
 import contextlib
 import dataclasses
@@ -8,56 +8,54 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from keras_dml import caches, compiler, engines, environment, reporting
-from keras_dml.compiler.executable import Executable, Executor
+from keras_dml import caches, engines, environment, reporting
+from keras_dml.compiler.executable import Executable
 from keras_dml.compiler.graph import Graph
-from keras_dml.compiler.verifier import verify
+from keras_dml.compiler.passes import eliminate_dead_code, expand
+from keras_dml.compiler.verifier import InvalidGraph, verify
 from keras_dml.d3d12 import Refused
 from keras_dml.engines.base import LOCK, DeviceError
-from keras_dml.executors import autotune
+from keras_dml.executors.autotune import tuning_key
 from keras_dml.executors.command_list import arena
-from keras_dml.executors.command_list.executor import Aliased, CommandList, FusedList
-from keras_dml.executors.python_replay import PythonReplay
+from keras_dml.executors.command_list.executor import Aliased, CommandList
+from keras_dml.executors.interpreter import Interpreter
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST, PYTHON, Tier
 from keras_dml.executors.validation import audit, crashes, self_test, trial, verdicts
 from keras_dml.runtime import errors, recovery
 from keras_dml.tensors import checks
 
 VARIABLE = "KERAS_DML_EXECUTOR"
 _STEP = "a recorded step"
-_KINDS: dict[str, list[type[CommandList]]] = {
-    "auto": [FusedList, CommandList],
-    "fused": [FusedList],
-    "command-list": [CommandList],
-    "python": [],
-}
+# The tiers that each setting puts above Python.
+_CHOICES = {"auto": [FUSED_LIST, COMMAND_LIST], "fused": [FUSED_LIST], "command-list": [COMMAND_LIST], "python": []}
 # Compiling shaders pays only for a step that is run often, or that writes much: this many replays, or bytes in all.
-_OFTEN, _MUCH = 32, 256 << 20
+_OFTEN = 32
+_MUCH = 256 << 20
 _CHANCES = 3  # Rounding can tip a comparison, and so spoil one batch's trial.
 
 
 def choice() -> str:
+    """What KERAS_DML_EXECUTOR says."""
     text = environment.read(VARIABLE)
     name = re.sub(r"[\s_-]+", "-", text.lower()).replace("fused-list", "fused") or "auto"
-    if name not in _KINDS:
+    if name not in _CHOICES:
         raise ValueError(f"{VARIABLE} must be 'auto', 'fused', 'command-list' or 'python', not {text!r}.")
     return name
 
 
-def executor(graph: Graph) -> Executable:
-    if (chosen := choice()) == "python" or not graph.instructions:
-        return PythonReplay(graph)
-    return SteppingDown(graph, chosen)
-
-
-def compile(graph: Graph, executor: Executor = executor) -> Executable:
-    for rewrite in compiler.PASSES:
-        graph = rewrite(graph)
-    return executor(verify(graph))
+def compile(graph: Graph) -> Executable:
+    """A recorded graph, ready to be called. Each tier lowers it when it is first needed."""
+    graph = verify(eliminate_dead_code(graph))
+    return (
+        SteppingDown(graph, chosen) if (chosen := choice()) != "python" and graph.instructions else PYTHON.build(graph)
+    )
 
 
 @dataclasses.dataclass(eq=False)
-class _Rung:
-    kind: type[CommandList]
+class _TierState:
+    """How far one graph has got with one tier."""
+
+    tier: Tier
     due: float  # The replay from which it is used.
     chances: int
     made: CommandList | None = None
@@ -65,52 +63,59 @@ class _Rung:
 
 
 class SteppingDown:
-    """Whatever goes wrong with a list, the call is served by the executor below it, unless one has been chosen."""
+    """Runs a graph by its tiers. If a list fails, the tier below serves the call, unless the user has chosen one."""
 
     def __init__(self, graph: Graph, chosen: str = "auto") -> None:
-        self._graph, self._chosen, self._replays, self.name = graph, chosen, 0, PythonReplay.name
-        self._device = graph.device()
+        self.name = PYTHON.name
         self.costs = 0, 0
+        self._graph = graph
+        self._chosen = chosen
+        self._device = graph.device()
+        self._replays = 0
         self._start()
 
     def _start(self) -> None:
         """Forget all that has been made and trusted. It may hold a kernel that is now known to be wrong."""
         self._wrong_kernels = verdicts.wrong_kernels(self._device)
-        self._replay: PythonReplay | None = None
+        self._interpreter: Interpreter | None = None
         self._is_audited = False
-        kinds, instructions = _KINDS[self._chosen], self._graph.instructions
-        due = min(_OFTEN, _MUCH / max(sum(x.buffer.bytes for each in instructions for x in each.writes), 1))
+        tiers = _CHOICES[self._chosen]
         if self._chosen == "auto" and verdicts.needs_own_shaders(self._graph):
-            kinds = [FusedList]
-        self._rungs = [_Rung(x, due * (len(kinds) > 1), _CHANCES) if x is FusedList else _Rung(x, 0, 1) for x in kinds]
+            tiers = [FUSED_LIST]
+        written = sum(x.buffer.bytes for each in expand(self._graph).instructions for x in each.writes)
+        due = min(_OFTEN, _MUCH / max(written, 1)) if tiers[1:] else 0
+        self._states = [_TierState(x, due, _CHANCES) if x.fusion else _TierState(x, 0, 1) for x in tiers]
 
     def _is_outdated(self) -> bool:
         return verdicts.wrong_kernels(self._device) is not self._wrong_kernels
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._replays += 1
-        failed: dict[_Rung, str] = {}
+        failed: dict[_TierState, str] = {}
         outputs = self._by_list(inputs, failed)
         if outputs is None:
-            outputs = self._python(inputs)  # If this fails too, the lists are not to blame, and are tried again.
+            outputs = self._by_python(inputs)  # If this fails too, the lists are not to blame, and are tried again.
         if failed:
-            self._rungs, reason = [x for x in self._rungs if x not in failed], [*failed.values()][-1]
-            how = "without fused kernels" if self._rungs else "from Python, and not from a command list"
+            self._states = [x for x in self._states if x not in failed]
+            reason = [*failed.values()][-1]
+            how = "without fused kernels" if self._states else "from Python, and not from a command list"
             reporting.warn_once(
                 f"keras-dml replays this step {how}, because {reason}. The results are right, but slower. "
-                f"{VARIABLE}={'command-list' if self._rungs else 'python'} does not try.",
+                f"{VARIABLE}={'command-list' if self._states else 'python'} does not try.",
                 key=reason.partition("(")[0],
             )
         return outputs
 
-    def _by_list(self, inputs: Sequence[Tensor], failed: dict[_Rung, str]) -> Sequence[Tensor] | None:
+    def _by_list(self, inputs: Sequence[Tensor], failed: dict[_TierState, str]) -> Sequence[Tensor] | None:
+        """The step by the first list that is due and works, or None. Those that fail are added to `failed`."""
         if self._is_outdated():
             failed.clear()
             self._start()
-        for rung in (x for x in self._rungs if x.due <= self._replays):
+        for state in (x for x in self._states if x.due <= self._replays):
             try:
-                outputs = made(inputs) if rung.is_trusted and (made := rung.made) else self._try(rung, inputs)
-                self.name, self.costs = rung.kind.name, rung.made.costs if rung.made else self.costs
+                outputs = made(inputs) if state.is_trusted and (made := state.made) else self._try(state, inputs)
+                self.name = state.tier.name
+                self.costs = state.made.costs if state.made else self.costs
                 return outputs
             except Aliased:
                 return None
@@ -120,65 +125,80 @@ class SteppingDown:
                 recovery.require_present(self._device, _STEP)
                 if self._is_outdated():  # The fault was the driver's, and is avoided from now on.
                     break
-                rung.chances -= 1
-                if isinstance(error, trial.Differs) and rung.chances > 0:
+                state.chances -= 1
+                if isinstance(error, trial.Differs) and state.chances > 0:
                     continue
-                failed[rung], rung.made, rung.is_trusted = _reason(error), None, False
+                failed[state] = _reason(error)
+                state.made = None
+                state.is_trusted = False
                 if self._chosen != "auto":
                     if isinstance(error, torch.OutOfMemoryError):
                         raise
-                    message = f"{VARIABLE}={self._chosen}, but {failed[rung]}. Unset it to step down."
+                    message = f"{VARIABLE}={self._chosen}, but {failed[state]}. Unset it to step down."
                     raise RuntimeError(message) from error
             arena.make_room(self._device)
         return self._by_list(inputs, failed) if self._is_outdated() else None
 
-    def _python(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        self._replay = replay = self._replay or PythonReplay(self._graph)
-        self.name, self.costs = replay.name, replay.costs
-        return replay(inputs)
+    def _reference(self) -> Interpreter:
+        if not (interpreter := self._interpreter):
+            try:
+                graph = PYTHON.lower(self._graph)
+            except InvalidGraph:  # A pass is at fault, and the step can do without them.
+                graph = expand(self._graph)
+            interpreter = self._interpreter = Interpreter(graph)
+        return interpreter
+
+    def _by_python(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        interpreter = self._reference()
+        self.name = interpreter.name
+        self.costs = interpreter.costs
+        return interpreter(inputs)
 
     def _audit(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The step from Python, with the CPU as the judge of each kernel."""
         self._is_audited = True
-        return PythonReplay(self._graph, audit.auditing_all())(inputs)
+        return Interpreter(self._reference().graph, audit.auditing_all())(inputs)
 
-    def _try(self, rung: _Rung, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with self._surviving(rung.kind):
-            self_test.require(self._device, rung.kind)
+    def _try(self, state: _TierState, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with self._surviving(state.tier):
+            self_test.require(self._device, state.tier)
             with LOCK:
-                return self._first_call(rung, inputs)
+                return self._first_call(state, inputs)
 
     @contextlib.contextmanager
-    def _surviving(self, kind: type[CommandList]) -> Iterator[None]:
+    def _surviving(self, tier: Tier) -> Iterator[None]:
         """A block that meets the driver with new lists. If that ends the process or the GPU, later runs step down."""
         if self._chosen != "auto":
             yield
             return
-        if reason := crashes.reason_to_avoid(self._device, kind.name):
+        if reason := crashes.reason_to_avoid(self._device, tier.name):
             raise Refused(reason)
         recovery.require_present(self._device, _STEP)  # Earlier work is not the list's fault.
-        with crashes.attempt(self._device, kind.name, str(self._graph), _STEP):
+        with crashes.attempt(self._device, tier.name, str(self._graph), _STEP):
             yield
 
-    def _first_call(self, rung: _Rung, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        made = rung.made = rung.made or rung.kind(self._graph)
-        if rung.is_trusted or rung not in self._rungs:  # Another thread was first.
-            return made(inputs) if rung.is_trusted else self._python(inputs)
+    def _first_call(self, state: _TierState, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Build a list, and run it in a trial. That of a fused one is passed once for all runs."""
+        made = state.made = state.made or CommandList(state.tier.lower(self._graph))
+        if state.is_trusted or state not in self._states:  # Another thread was first.
+            return made(inputs) if state.is_trusted else self._by_python(inputs)
         made.find(inputs)
         arena.make_room(self._device)
-        key = rung.kind is FusedList and (autotune.circumstances(self._device), str(made.graph))
+        key = state.tier.fusion and (tuning_key(self._device), str(made.graph))
         if key and caches.read("trials", key) is not None:
             outputs = made(inputs)
         else:
             referee = None if self._is_audited else self._audit
-            outputs = trial.run(self._graph, inputs, made, self._python, rounds=bool(key), referee=referee)
+            outputs = trial.run(self._graph, inputs, made, self._by_python, rounds=bool(key), referee=referee)
             if checks.has_failed(self._device):  # Neither run has written anything, so they prove little.
                 return outputs
             if key and not engines.current().is_dry_run():
                 caches.write("trials", key, b"")
-        for lower in self._rungs[self._rungs.index(rung) + 1 :]:
-            lower.made, lower.is_trusted = None, False
-        rung.is_trusted, self._replay = True, None
+        for lower in self._states[self._states.index(state) + 1 :]:
+            lower.made = None
+            lower.is_trusted = False
+        state.is_trusted = True
+        self._interpreter = None
         return outputs
 
 

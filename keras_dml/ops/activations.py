@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
+from keras_dml.kernels.ir.nodes import Op
 from keras_dml.ops import reusing
-from keras_dml.ops.division import divide, rough
-from keras_dml.ops.elementwise import apply, constant, greater, in_float32
+from keras_dml.ops.division import rough
+from keras_dml.ops.elementwise import apply, constant, in_float32
 from keras_dml.ops.reusing import add, mul
+from keras_dml.primitives import lowering, pointwise
+from keras_dml.primitives.base import expanded
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors.constants import Number
 from keras_dml.torch_compat import OpOverload
 
-_leaky_relu, _gelu = primitive(aten.leaky_relu.out), primitive(aten.gelu.out)
 _GELU_SCALE, _GELU_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
@@ -25,15 +27,26 @@ def _formula(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any
     return lambda function: kernel(op, note="A formula, in float32.")(in_float32(rough(function)))
 
 
+@expanded("relu", fused=lowering.elementwise(lambda x: lowering.zero_if(Op.LT, x, x)))
+def _relu(x: Tensor) -> Tensor:
+    if x.dtype is torch.float16:  # A small one has no reciprocal.
+        return x.masked_fill(x < 0, 0)
+    zeros = apply(pointwise.div, constant(-0.0, x), x)
+    return apply(pointwise.maximum, x, zeros, over=zeros)  # Only if both are NaN is their maximum.
+
+
 @kernel(aten.relu.default)
 def relu(x: Tensor) -> Tensor:
     """The native kernel turns NaN into 0, which would hide a diverged model."""
-    if x.dtype is torch.float16:  # A small one has no reciprocal.
-        return x.masked_fill(x < 0, 0)
-    if x.dtype is torch.float32:
-        zeros = apply(divide, constant(-0.0, x), x)
-        return apply(greater, x, zeros, over=zeros)  # Only if both are NaN is their maximum.
-    return x.clamp_min(0)
+    return _relu(x) if x.dtype in lowering.FLOATS else x.clamp_min(0)
+
+
+@expanded("relu_gradient", fused=lowering.elementwise(lambda grad, y: lowering.zero_if(Op.LE, y, grad)))
+def relu_gradient(grad: Tensor, y: Tensor) -> Tensor:
+    """The gradient of a ReLU whose result is y. It avoids bool, which is slow for a large tensor."""
+    # 0 where the gradient is stopped, and elsewhere NaN, which the minimum and the maximum pass over.
+    bound = reusing.sqrt(apply(pointwise.from_zero, y))
+    return reusing.fmin(bound, torch.fmax(bound, grad))
 
 
 @kernel(aten.threshold.default, note="A selection.")
@@ -48,7 +61,7 @@ def threshold_backward(grad: Tensor, x: Tensor, limit: Number) -> Tensor:
 
 @_formula(aten.leaky_relu.default)
 def leaky_relu(x: Tensor, slope: Number = 0.01) -> Tensor:
-    return apply(lambda y, out: _leaky_relu(y, slope, out=out), x)
+    return apply(lambda y, out: pointwise.leaky_relu(y, slope, out=out), x)
 
 
 @_formula(aten.leaky_relu_backward.default)
@@ -131,7 +144,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
         return mul(_gelu_gate(x, x * x), x)
     if approximate != "none":
         raise Unsupported("the approximation is unknown")
-    return apply(_gelu, x)
+    return apply(pointwise.gelu, x)
 
 
 @_formula(aten.gelu_backward.default)

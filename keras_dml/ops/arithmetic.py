@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keras_dml import layout
 from keras_dml.dispatch.registry import kernel
+from keras_dml.kernels.ir.nodes import Op
 from keras_dml.ops import division
 from keras_dml.ops.elementwise import (
     FLOATS,
@@ -19,18 +20,21 @@ from keras_dml.ops.elementwise import (
     constant,
     floating,
     in_float32,
-    multiply,
     operand,
     promote,
 )
 from keras_dml.ops.transcendental import signbit
+from keras_dml.primitives import lowering, pointwise
+from keras_dml.primitives.base import Primitive, expanded
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import memory
 from keras_dml.tensors.constants import Number
 
-_pow = primitive(aten.pow.Tensor_Tensor_out)
-_abs, _sign = primitive(aten.abs.out), primitive(aten.sgn.out)
+
+@expanded("sub", fused=lowering.elementwise(Op.SUB, lowering.NUMBERS, is_exact=False))
+def _subtract(a: Tensor, b: Tensor) -> Tensor:
+    return apply(pointwise.add, a, apply(pointwise.mul, b, constant(-1, b)))
 
 
 @kernel(aten.add.Tensor)
@@ -42,13 +46,13 @@ def add(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
             raise Unsupported("alpha does not suit the dtype")
         if not isinstance(b, Tensor):
             b = (float(b) if dtype.is_floating_point and not b else b) * alpha  # The integer 0 has no sign.
-        elif alpha == -1 and b.dtype is dtype is torch.float16:
-            b = apply(multiply, cast(b, dtype), constant(-1, b))
+        elif alpha == -1 and dtype is not torch.bool:
+            return binary(_subtract, a, b, dtype, device)
         else:
-            b = binary(multiply, b, alpha, torch.float32 if dtype is torch.float16 else dtype, device)
+            b = binary(pointwise.mul, b, alpha, torch.float32 if dtype is torch.float16 else dtype, device)
             if b.dtype is not dtype:
-                return cast(binary(memory.add, a, b, b.dtype, device), dtype)
-    return binary(memory.add, a, b, dtype, device)
+                return cast(binary(pointwise.add, a, b, b.dtype, device), dtype)
+    return binary(pointwise.add, a, b, dtype, device)
 
 
 @kernel(aten.sub.Tensor)
@@ -68,7 +72,7 @@ def rsub(a: Tensor, b: Operand, alpha: Number = 1) -> Tensor:
 @kernel(aten.mul.Tensor)
 def mul(a: Operand, b: Operand) -> Tensor:
     """Float times bool would be bool."""
-    return binary(multiply, a, b, *promote(a, b))
+    return binary(pointwise.mul, a, b, *promote(a, b))
 
 
 @kernel(aten.div.Tensor, aten.div.Tensor_mode)
@@ -80,7 +84,7 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
     return division.rounded(a, b, rounding_mode)
 
 
-def _updating(run: Callable[..., Any], general: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _updating(run: Primitive, general: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def update(x: Tensor, other: Operand, **options: Any) -> Tensor:
         """One dispatch, where the operand needs no promotion."""
         if x.dtype is torch.float32 and not options and promote(x, other)[0] is x.dtype:
@@ -97,8 +101,8 @@ def _updating(run: Callable[..., Any], general: Callable[..., Tensor]) -> Callab
     return update
 
 
-kernel(aten.add_.Tensor)(_updating(memory.add, add))
-kernel(aten.mul_.Tensor)(_updating(multiply, mul))
+kernel(aten.add_.Tensor)(_updating(pointwise.add, add))
+kernel(aten.mul_.Tensor)(_updating(pointwise.mul, mul))
 
 
 @kernel(aten.neg.default)
@@ -106,19 +110,19 @@ def neg(x: Tensor) -> Tensor:
     """A product: the native kernel takes integers through float32, and gives 0.0 for 0.0."""
     if x.dtype is torch.bool:
         raise Unsupported("bool cannot be negated")
-    return apply(multiply, x, constant(-1, x)) if x.dtype in FLOATS else mul(x, -1)
+    return apply(pointwise.mul, x, constant(-1, x)) if x.dtype in FLOATS else mul(x, -1)
 
 
 @kernel(aten.abs.default, note="Narrow integers are widened, so that they wrap.")
 def absolute(x: Tensor) -> Tensor:
     if x.dtype is torch.bool:
         raise Unsupported("bool has no absolute value")
-    return cast(apply(_abs, cast(x, computing(x.dtype))), x.dtype)
+    return cast(apply(pointwise.absolute, cast(x, computing(x.dtype))), x.dtype)
 
 
 @kernel(aten.sign.default, aten.sgn.default, note="Narrow integers are widened.")
 def sign(x: Tensor) -> Tensor:
-    return cast(apply(_sign, cast(x, computing(x.dtype))), x.dtype)
+    return cast(apply(pointwise.sign, cast(x, computing(x.dtype))), x.dtype)
 
 
 @kernel(aten.reciprocal.default, note="A division.")
@@ -178,9 +182,9 @@ def power(x: Operand, exponent: Operand) -> Tensor:
     if computing(dtype) not in FLOATS:
         raise Unsupported("DirectML has no exact integer power")
     base, y = operand(x, torch.float32, device), operand(exponent, torch.float32, device)
-    magnitude = apply(_abs, base)
+    magnitude = apply(pointwise.absolute, base)
     result = torch.where(
-        (y == 0) | (magnitude == 1) & (base > 0).logical_or(~y.isnan()), 1.0, apply(_pow, magnitude, y)
+        (y == 0) | (magnitude == 1) & (base > 0).logical_or(~y.isnan()), 1.0, apply(pointwise.power, magnitude, y)
     )
     if isinstance(x, Tensor) or x < 0:
         half, whole = y * 0.5, y.floor() == y

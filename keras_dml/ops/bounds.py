@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from keras_dml.ops.elementwise import apply, cast, equal
+from keras_dml.ops.elementwise import apply, cast
+from keras_dml.primitives import pointwise
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors.checks import require as require
-
-clamp = primitive(aten.clamp.out)
 
 
 def index(x: Tensor, size: int, what: str, negative: bool = False) -> Tensor:
@@ -17,7 +15,7 @@ def index(x: Tensor, size: int, what: str, negative: bool = False) -> Tensor:
         raise Unsupported(f"{x.dtype} is no dtype for indices")
     x = cast(x, x.dtype)
     low, narrow = (-size, cast(x, torch.int32)) if negative else (0, x)  # Natively, -2**32 is above -1.
-    clamped = apply(lambda y, out: clamp(y, low, size - 1, out=out), narrow)
-    require(apply(equal, x, cast(clamped, x.dtype), dtype=torch.bool), f"{what} outside [{low}, {size})")
+    clamped = apply(lambda y, out: pointwise.clamp(y, low, size - 1, out=out), narrow)
+    require(apply(pointwise.eq, x, cast(clamped, x.dtype), dtype=torch.bool), f"{what} outside [{low}, {size})")
     result = cast(clamped, torch.int32)
     return result % size if negative else result

@@ -9,35 +9,21 @@ from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops import elementwise, wide
-from keras_dml.ops.elementwise import (
-    FLOATS,
-    Operand,
-    apply,
-    binary,
-    cast,
-    computing,
-    greater,
-    lesser,
-    operand,
-    promote,
-    select,
-)
+from keras_dml.ops.elementwise import FLOATS, Operand, apply, binary, cast, computing, operand, promote, select
+from keras_dml.primitives import pointwise
+from keras_dml.primitives.base import BY_KERNEL, Primitive
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import memory
 from keras_dml.tensors.constants import Number
 
-_isnan, _isinf = primitive(aten.isnan.default), primitive(aten.isinf.default)
-_and, _or, _xor = (primitive(op.out) for op in (aten.logical_and, aten.logical_or, aten.logical_xor))
-_bitwise_or, _bitwise_not = primitive(aten.bitwise_or.Tensor_out), primitive(aten.bitwise_not.out)
 
-
-def _comparing(run: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
+def _comparing(run: Primitive) -> Callable[[Operand, Operand], Tensor]:
     def compare(a: Operand, b: Operand) -> Tensor:
         """The operands are promoted first."""
         dtype, device = promote(a, b)
         work = computing(dtype)
-        if work is torch.int64 and run is not elementwise.equal:
+        if work is torch.int64 and run is not pointwise.eq:
             if isinstance(b, Tensor) or abs(b) >= 1 << 24:
                 return apply(run, *(wide.comparable_operand(x, device) for x in (a, b)), dtype=torch.bool)
             dtype = work = torch.float32  # Rounding cannot carry a value across so small a scalar.
@@ -46,9 +32,9 @@ def _comparing(run: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
     return compare
 
 
-eq = kernel(aten.eq.Tensor, aten.eq.Scalar)(_comparing(elementwise.equal))
+eq = kernel(aten.eq.Tensor, aten.eq.Scalar)(_comparing(pointwise.eq))
 for _op in (aten.lt, aten.le, aten.gt, aten.ge):
-    kernel(_op.Tensor, _op.Scalar)(_comparing(primitive(_op.Tensor_out)))
+    kernel(_op.Tensor, _op.Scalar)(_comparing(BY_KERNEL[_op.Tensor_out]))
 
 
 @kernel(aten.ne.Tensor, aten.ne.Scalar, note="The operands are promoted first.")
@@ -58,10 +44,10 @@ def ne(a: Operand, b: Operand) -> Tensor:
 
 @kernel(aten.logical_not.default, note="Casts to bool stay on the device.")
 def logical_not(x: Tensor) -> Tensor:
-    return apply(elementwise.logical_not, x) if x.dtype is torch.bool else eq(x, 0)
+    return apply(pointwise.logical_not, x) if x.dtype is torch.bool else eq(x, 0)
 
 
-def _logical(run: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
+def _logical(run: Primitive) -> Callable[[Operand, Operand], Tensor]:
     def logical(a: Operand, b: Operand) -> Tensor:
         """Casts to bool stay on the device."""
         device = promote(a, b)[1]
@@ -70,7 +56,7 @@ def _logical(run: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
     return logical
 
 
-def _bitwise(logical: Callable[..., Any], run: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
+def _bitwise(logical: Callable[..., Any], run: Primitive) -> Callable[[Operand, Operand], Tensor]:
     def bitwise(a: Operand, b: Operand) -> Tensor:
         """The operands are promoted first."""
         dtype, device = promote(a, b)
@@ -82,15 +68,15 @@ def _bitwise(logical: Callable[..., Any], run: Callable[..., Any]) -> Callable[[
 
 
 def _bitwise_xor(a: Tensor, b: Tensor, out: Tensor) -> None:
-    elementwise.bitwise_and(
-        apply(_bitwise_or, a, b), apply(_bitwise_not, apply(elementwise.bitwise_and, a, b)), out=out
+    pointwise.bitwise_and(
+        apply(pointwise.bitwise_or, a, b), apply(pointwise.bitwise_not, apply(pointwise.bitwise_and, a, b)), out=out
     )
 
 
 for _name, _native, _bits in (
-    ("and", _and, elementwise.bitwise_and),
-    ("or", _or, _bitwise_or),
-    ("xor", _xor, _bitwise_xor),
+    ("and", pointwise.logical_and, pointwise.bitwise_and),
+    ("or", pointwise.logical_or, pointwise.bitwise_or),
+    ("xor", pointwise.logical_xor, _bitwise_xor),
 ):
     _kernel = kernel(getattr(aten, f"logical_{_name}").default)(_logical(_native))
     kernel(getattr(aten, f"bitwise_{_name}").Tensor)(_bitwise(_kernel, _bits))
@@ -100,7 +86,11 @@ for _name, _native, _bits in (
 def bitwise_not(x: Tensor) -> Tensor:
     if x.is_floating_point():
         raise Unsupported("floats have no bitwise operators")
-    return logical_not(x) if x.dtype is torch.bool else cast(apply(_bitwise_not, cast(x, computing(x.dtype))), x.dtype)
+    return (
+        logical_not(x)
+        if x.dtype is torch.bool
+        else cast(apply(pointwise.bitwise_not, cast(x, computing(x.dtype))), x.dtype)
+    )
 
 
 def _testing(run: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -114,8 +104,8 @@ def _testing(run: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return test
 
 
-isnan = kernel(aten.isnan.default)(_testing(_isnan))
-isinf = kernel(aten.isinf.default)(_testing(_isinf))
+isnan = kernel(aten.isnan.default)(_testing(pointwise.isnan))
+isinf = kernel(aten.isinf.default)(_testing(pointwise.isinf))
 kernel(aten.isposinf.default, note="A comparison.")(lambda x: isinf(x) & (x > 0))
 kernel(aten.isneginf.default, note="A comparison.")(lambda x: isinf(x) & (x < 0))
 
@@ -147,13 +137,13 @@ def keep_nan(result: Tensor, *sources: Operand | None) -> Tensor:
     return result
 
 
-def _bounded(run: Callable[..., Any], a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _bounded(run: Primitive, a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
     if dtype is torch.int64:
         return wide.comparable(apply(run, *(wide.comparable_operand(x, device) for x in (a, b))))
     return binary(run, a, b, dtype, device)
 
 
-def _extreme(run: Callable[..., Any], propagate: bool) -> Callable[[Operand, Operand], Tensor]:
+def _extreme(run: Primitive, propagate: bool) -> Callable[[Operand, Operand], Tensor]:
     def extreme(a: Operand, b: Operand) -> Tensor:
         result = _bounded(run, a, b, *promote(a, b))
         return keep_nan(result, a, b) if propagate else result
@@ -161,10 +151,10 @@ def _extreme(run: Callable[..., Any], propagate: bool) -> Callable[[Operand, Ope
     return extreme
 
 
-maximum = kernel(aten.maximum.default, aten.clamp_min.Tensor, note="NaN is kept.")(_extreme(greater, True))
-minimum = kernel(aten.minimum.default, aten.clamp_max.Tensor, note="NaN is kept.")(_extreme(lesser, True))
-kernel(aten.fmax.default, note="The native maximum.")(_extreme(greater, False))
-kernel(aten.fmin.default, note="The native minimum.")(_extreme(lesser, False))
+maximum = kernel(aten.maximum.default, aten.clamp_min.Tensor, note="NaN is kept.")(_extreme(pointwise.maximum, True))
+minimum = kernel(aten.minimum.default, aten.clamp_max.Tensor, note="NaN is kept.")(_extreme(pointwise.minimum, True))
+kernel(aten.fmax.default, note="The native maximum.")(_extreme(pointwise.maximum, False))
+kernel(aten.fmin.default, note="The native minimum.")(_extreme(pointwise.minimum, False))
 
 
 def _is_number(x: Operand) -> bool:
@@ -182,7 +172,7 @@ def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) ->
             if bound is not None:
                 result = select(is_beyond(result, bound), operand(bound, x.dtype, x.device), result)
         return result
-    for run, bound in ((greater, low), (lesser, high)):
+    for run, bound in ((pointwise.maximum, low), (pointwise.minimum, high)):
         if bound is not None:
             dtype, device = promote(result, bound)
             elementwise.require_fit(bound, dtype)

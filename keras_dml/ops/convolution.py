@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops.elementwise import FLOATS, SMALL, computing, sum_into
-from keras_dml.ops.matmul import convolve
+from keras_dml.ops.elementwise import FLOATS, SMALL, computing, overflowing
+from keras_dml.primitives import convolutions, reduction
+from keras_dml.primitives.base import expanded
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, memory, wrappers
@@ -16,6 +17,8 @@ _MAX_PARTIAL = 1 << 23
 
 
 class Geometry(NamedTuple):
+    """How a convolution's window moves."""
+
     stride: list[int]
     padding: list[int]
     dilation: list[int]
@@ -33,19 +36,29 @@ class Geometry(NamedTuple):
         return [(size - 1) * step + 1 for size, step in zip(weight_shape[2:], self.dilation, strict=True)]
 
 
+def _native(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, transposed: bool = False) -> Tensor:
+    """DirectML's convolution of images. The engine allocates its result, so that is first checked for size."""
+    stride, padding, dilation, groups = geometry
+    shape = [len(x), weight.shape[1] * groups if transposed else len(weight)]
+    for n, reach, step, pad in zip(x.shape[2:], geometry.reach(weight.shape), stride, padding, strict=True):
+        shape.append((n - 1) * step + reach - 2 * pad if transposed else (n + 2 * pad - reach) // step + 1)
+    buffers.require_fit(shape, x.dtype, x.device)
+    return overflowing(convolutions.convolution(x, weight, bias, stride, padding, dilation, transposed, [0, 0], groups))
+
+
 def _pad(x: Tensor, amounts: list[tuple[int, int]]) -> Tensor:
     flat = [amount for pair in reversed(amounts) for amount in pair]
     return torch.constant_pad_nd(x, flat) if any(flat) else x
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    """DirectML ignores the padding if the filter has the image's size and the result is one pixel."""
-    stride, padding, dilation, groups = geometry
+    """A convolution of images. DirectML ignores the padding if the filter has the image's size and gives one pixel."""
+    stride, padding, _, _ = geometry
     if any(padding) and x.shape[2:] == weight.shape[2:]:
         axes = zip(x.shape[2:], padding, geometry.reach(weight.shape), stride, strict=True)
         if all(n + 2 * pad - reach < step for n, pad, reach, step in axes):
-            x, padding = _pad(x, [(pad, pad) for pad in padding]), [0, 0]
-    return convolve(x, weight, bias, stride, padding, dilation, False, [0, 0], groups)
+            return _native(_pad(x, [(pad, pad) for pad in padding]), weight, bias, geometry._replace(padding=[0, 0]))
+    return _native(x, weight, bias, geometry)
 
 
 def _slabs(x: Tensor, weight_shape: torch.Size, geometry: Geometry) -> Tensor:
@@ -66,7 +79,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, size: list[int], geometry: Geometry) -> Tensor:
-    """Also the forward pass of a transposed convolution. `size` is the result's spatial shape."""
+    """The gradient for an input of this spatial size, which is also a transposed convolution."""
     if grad.dim() == 3:
         return _input_gradient(grad[:, :, None], weight[:, :, None], [1, *size], geometry.lifted())[:, :, 0]
     stride, padding, dilation, groups = geometry
@@ -81,7 +94,7 @@ def _input_gradient(grad: Tensor, weight: Tensor, size: list[int], geometry: Geo
     if grad.dim() == 4 and groups == 1:
         exact = all(after == -before for before, after in zip(padding, beyond, strict=True))
         operands = memory.contiguous(grad), memory.contiguous(weight)
-        result = convolve(*operands, None, stride, padding if exact else [0, 0], dilation, True, [0, 0], 1)
+        result = _native(*operands, None, geometry if exact else geometry._replace(padding=[0, 0]), transposed=True)
         return (
             result if exact else _pad(result, [(-before, after) for before, after in zip(padding, beyond, strict=True)])
         )
@@ -123,13 +136,17 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry
     ]
 
 
+input_gradient = expanded("convolution_input_gradient")(_input_gradient)
+weight_gradient = expanded("convolution_weight_gradient")(_weight_gradient)
+
+
 def _over_samples(parts: Tensor) -> Tensor:
     """Sums (inputs, batch, outputs, height, width) to a weight's shape. A small sum is written in Keras's order."""
     if parts.numel() > SMALL or parts.dtype is not torch.float32:
         return parts.sum(1).transpose(0, 1)
     inputs, _, outputs, *size = parts.shape
     result = buffers.empty((*size, inputs, outputs), parts.dtype, parts.device).permute(3, 2, 0, 1)
-    sum_into(parts.flatten(3), [1], True, out=result.flatten(2).transpose(0, 1)[:, None])
+    reduction.total(parts.flatten(3), [1], True, out=result.flatten(2).transpose(0, 1)[:, None])
     return result
 
 
@@ -178,7 +195,7 @@ def convolution(
         not 0 <= e < max(s, d) for e, s, d in zip(extras, geometry.stride, geometry.dilation, strict=True)
     ):
         raise Unsupported("the output's size is invalid")
-    result = _input_gradient(x, weight, size, geometry)
+    result = input_gradient(x, weight, size, geometry)
     return result if bias is None else result + bias.view(-1, *[1] * len(size))
 
 
@@ -202,11 +219,11 @@ def convolution_backward(
     if wanted[0] and transposed:
         for_x = _forward(grad, weight, None, geometry)[(..., *map(slice, x.shape[2:]))]
     elif wanted[0]:
-        for_x = _input_gradient(grad, weight, list(x.shape[2:]), geometry)
+        for_x = input_gradient(grad, weight, list(x.shape[2:]), geometry)
     if wanted[1] and transposed:  # Output padding may leave room for windows that the input does not have.
         axes = zip(grad.shape[2:], x.shape[2:], *geometry[:2], geometry.reach(weight.shape), strict=True)
         x = _pad(x, [(0, (n + 2 * pad - reach) // step + 1 - given) for n, given, step, pad, reach in axes])
-        for_weight = _weight_gradient(x, grad, weight, geometry)
+        for_weight = weight_gradient(x, grad, weight, geometry)
     elif wanted[1]:
-        for_weight = _weight_gradient(grad, x, weight, geometry)
+        for_weight = weight_gradient(grad, x, weight, geometry)
     return for_x, for_weight, grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None

@@ -11,12 +11,26 @@ from torch import Tensor
 
 from keras_dml import torch_compat
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops import bounds, idioms
-from keras_dml.ops.elementwise import Operand, apply, cast, computing, follow, in_float32, operand, promote
+from keras_dml.kernels.codegen.formulas import LARGE_DIVISOR
+from keras_dml.kernels.ir.nodes import Op
+from keras_dml.ops import bounds
+from keras_dml.ops.elementwise import (
+    Operand,
+    apply,
+    cast,
+    computing,
+    constant,
+    in_float32,
+    operand,
+    promote,
+    select,
+    then,
+)
+from keras_dml.primitives import lowering, pointwise
+from keras_dml.primitives.base import expanded
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 
-divide, _remainder = primitive(aten.div.out), primitive(aten.remainder.Tensor_out)
 # Less than 1 by more than float32's errors, so that an estimated quotient never overshoots.
 _SHORT = 1 - 2**-20
 Parameters = ParamSpec("Parameters")
@@ -46,23 +60,39 @@ def rough(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 
 
 def is_rough() -> bool:
-    """A gradient is rough too. A forward pass that is repeated during the backward one has gradients enabled."""
+    """Whether divisions are `rough`, as in a gradient. A forward pass that is repeated has gradients enabled."""
     return _thread.is_rough or (torch_compat.is_in_backward() and not torch.is_grad_enabled())
 
 
+@expanded("quotient", fused=lowering.elementwise(Op.QUOTIENT))
+def _quotient(a: Tensor, b: Tensor) -> Tensor:
+    """a / b in float32. A product with a reciprocal may just miss a whole number, which gives the dividend back."""
+    rough = apply(pointwise.div, a, b)
+    whole = apply(pointwise.rint, rough)
+    return select(apply(pointwise.eq, apply(pointwise.mul, whole, b), a, dtype=torch.bool), whole, rough)
+
+
+@expanded("any_quotient", fused=lowering.elementwise(Op.ANY_QUOTIENT))
+def _any_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """The same, for a divisor that may be so large that its reciprocal is subnormal."""
+    is_large = apply(pointwise.gt, apply(pointwise.absolute, b), constant(LARGE_DIVISOR, b), dtype=torch.bool)
+    scale = select(is_large, constant(0.25, b), constant(1.0, b))
+    return _quotient(apply(pointwise.mul, a, scale), then(pointwise.mul, scale, b))
+
+
 def quotient(a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Of floats. One that is a whole number is exact, unless the divisor is a Python number that is none.
+    """A quotient of floats. One that is a whole number is exact, unless the divisor is a Python fraction.
 
     In float16, the reciprocal of a small divisor would overflow, and rounding from float32 needs no correction.
     """
     computing(dtype)
     x, y = operand(a, torch.float32, device), operand(b, torch.float32, device)
     if dtype is torch.float16 or is_rough():
-        return cast(apply(divide, x, y), dtype)
-    if isinstance(b, Tensor) or abs(b) > idioms.LARGE_DIVISOR:
-        return follow(idioms.ANY_QUOTIENT, x, y)
+        return cast(apply(pointwise.div, x, y), dtype)
+    if isinstance(b, Tensor) or abs(b) > LARGE_DIVISOR:
+        return _any_quotient(x, y)
     is_plain = not float(b).is_integer() or abs(math.frexp(b)[0]) in (0, 0.5)  # A power of two has an exact reciprocal.
-    return apply(divide, x, y) if is_plain else follow(idioms.QUOTIENT, x, y)
+    return apply(pointwise.div, x, y) if is_plain else _quotient(x, y)
 
 
 def _integers(a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
@@ -81,7 +111,7 @@ def _integers(a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
 def _truncated(a: Tensor, b: Tensor) -> Tensor:
     """The quotient, rounded toward zero. For int64 it is a long division, each of whose steps settles 19 bits."""
     if a.dtype is torch.int32:
-        return apply(divide, a, b)
+        return apply(pointwise.div, a, b)
     scale, negated, steps, rest = _SHORT / b.float(), -b, [], a
     for _ in range(4):
         steps.append((rest.float() * scale).long())
@@ -129,6 +159,6 @@ def remainder(a: Operand, b: Operand) -> Tensor:
         return _below_power_of_two(a, b)
     x, y = _integers(a, b)
     if x.dtype is torch.int32:
-        return cast(apply(_remainder, x, y), promote(a, b)[0])
+        return cast(apply(pointwise.remainder, x, y), promote(a, b)[0])
     rest = x - _truncated(x, y) * y
     return torch.where(_rounds_up(rest, y), rest + y, rest)

@@ -10,17 +10,20 @@ from torch import Tensor
 
 from keras_dml import layout, torch_compat
 from keras_dml.dispatch import fallback
-from keras_dml.ops import idioms, rounding
-from keras_dml.ops.idioms import SMALL
+from keras_dml.kernels.ir.nodes import Op
+from keras_dml.ops import rounding
+from keras_dml.primitives import lowering, movement, pointwise, reduction
+from keras_dml.primitives.base import Primitive, expanded
 from keras_dml.runtime import adapters
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors import buffers, constants, dtypes, memory, wrappers
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
 
 Operand = Tensor | Number
 FLOATS = (torch.float32, torch.float16)
+SMALL = 1 << 18  # Up to this many elements, an operator costs its dispatch and no more.
+_UP = 2.0**128 / 65488  # The divisor lies between the two largest float16 values.
 # The device's narrow integers saturate where the CPU's wrap, so they are widened for arithmetic.
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _DIRECT_CASTS = {
@@ -32,16 +35,6 @@ _DIRECT_CASTS = {
     torch.int16: (torch.int32, torch.float32),
     torch.int8: (torch.int32, torch.float32),
 }
-
-# Where one operand is NaN, these two return the other.
-lesser, greater = primitive(aten.minimum.out), primitive(aten.maximum.out)
-multiply = primitive(aten.mul.out)
-from_zero = primitive(aten.neg.out)  # 0 - x, which is not -x for 0.0.
-equal = primitive(aten.eq.Tensor_out)
-logical_not = primitive(aten.logical_not.out)
-bitwise_and = primitive(aten.bitwise_and.Tensor_out)
-sum_into = primitive(aten.sum.IntList_out)
-_where = primitive(aten.where.self)
 
 
 def _walk(operands: tuple[Tensor, ...]) -> tuple[layout.Walk, tuple[Tensor, ...]]:
@@ -75,15 +68,21 @@ def select(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     """`where`, for plain operands of one dtype."""
     plan, (yes, no, condition) = _walk((yes, no, condition))
     buffers.require_fit(plan.shape, yes.dtype, yes.device)
-    result = _where(condition, yes, no)
+    result = pointwise.where(condition, yes, no)
     return result if plan.direct else restride(result, plan.shape, plan.strides)
 
 
-def follow(idiom: idioms.Idiom, *operands: Tensor) -> Tensor:
-    """Run an idiom over plain operands, whatever their rank and layout."""
-    plan, operands = _walk(operands)
-    result = idioms.run(idiom, operands)
-    return result if plan.direct else restride(result, plan.shape, plan.strides)
+def then(run: Primitive, spent: Tensor, other: Tensor | float) -> Tensor:
+    """The next step of a float32 formula, which may write over its last result."""
+    return apply(run, spent, other if isinstance(other, Tensor) else constant(other, spent), over=spent)
+
+
+def _native_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return apply(lambda y, out: movement.copy(y, out), x, dtype=dtype)
+
+
+def _clamped(x: Tensor, low: float, high: float, over: Tensor) -> Tensor:
+    return apply(lambda y, out: pointwise.clamp(y, low, high, out=out), x, over=over)
 
 
 def constant(value: Number, like: Tensor) -> Tensor:
@@ -91,26 +90,32 @@ def constant(value: Number, like: Tensor) -> Tensor:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A plain tensor of this dtype: x itself if it is one. torch-directml casts bool and uint8 through the host."""
+    """A plain tensor of this dtype: x itself if it is one."""
     x = wrappers.plain(x)
+    return x if x.dtype is dtype else _cast(x, dtype)
+
+
+@expanded("cast", fused=lambda x, dtype, out: movement.copy_fused(x, out))
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast as the CPU makes it. DirectML gets few pairs right, and torch-directml takes bytes through the host."""
     source, device = x.dtype, x.device
-    if source is dtype:
-        return x
     if dtype is torch.float64 and not adapters.has_float64(device.index):
         raise Unsupported("the adapter has no float64")
     if (source, dtype) == (torch.float32, torch.float16) and not rounding.casts_round(device):
-        return follow(idioms.TO_HALF, x)
+        return _native_cast(_nearest_half(x), dtype)
     if (source, dtype) == (torch.int32, torch.int16):  # Without native 16-bit types the conversion saturates.
         x = apply(
-            memory.add,
-            apply(bitwise_and, apply(memory.add, x, constant(1 << 15, x)), constant(0xFFFF, x)),
+            pointwise.add,
+            apply(pointwise.bitwise_and, apply(pointwise.add, x, constant(1 << 15, x)), constant(0xFFFF, x)),
             constant(-1 << 15, x),
         )
     if dtype in _DIRECT_CASTS.get(source, ()):
         if source.is_floating_point and not dtype.is_floating_point:
-            x = apply(greater, x, constant(-math.inf, x))  # As on the CPU, NaN becomes the lowest integer: no index.
+            x = apply(
+                pointwise.maximum, x, constant(-math.inf, x)
+            )  # As on the CPU, NaN becomes the lowest integer: no index.
         wide = 8 in (source.itemsize, dtype.itemsize)
-        return apply(lambda y, out: buffers.copy_from(y, out), memory.dense(x) if wide else x, dtype=dtype)
+        return _native_cast(memory.dense(x) if wide else x, dtype)
     if source is torch.bool:
         return select(x, constants.scalar(1, dtype, device), constants.scalar(0, dtype, device))
     if source is torch.float64 and dtype is torch.float16:  # The CPU goes through float32 too.
@@ -118,7 +123,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype not in dtypes.HELD or (torch.float64 in (source, dtype) and source not in (*_NARROW, torch.float16)):
         raise Unsupported(f"DirectML cannot cast {source} to {dtype} exactly")
     if dtype is torch.bool:
-        return apply(logical_not, apply(equal, x, constant(0, x), dtype=dtype))
+        return apply(pointwise.logical_not, apply(pointwise.eq, x, constant(0, x), dtype=dtype))
     if source is torch.uint8:
         return cast(_sum_of_bits(x, torch.float32 if dtype.is_floating_point else torch.int32), dtype)
     if dtype.itemsize == 1:
@@ -126,9 +131,26 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return cast(cast(x, torch.float32 if dtype.is_floating_point or dtype is torch.int64 else torch.int32), dtype)
 
 
+def _nearest_half(x: Tensor) -> Tensor:
+    """float32 rounded to the nearest float16, so that it does not matter how the cast rounds."""
+    y = apply(pointwise.absolute, x)
+    large = apply(pointwise.mul, y, constant(-(2.0**13), x))
+    large = _clamped(large, -(2.0**30), -0.75, large)  # Its last bit is worth as much as the result's.
+    y = then(pointwise.add, y, large)
+    large = then(pointwise.mul, large, -1.0)
+    y = then(pointwise.mul, then(pointwise.add, y, large), 2.0**112)  # From 65536 it is infinite.
+    return then(pointwise.mul, y, _clamped(x, -(2.0**-112), 2.0**-112, large))
+
+
+@expanded("overflowing", fused=lowering.elementwise(Op.OVERFLOWING))
+def _overflowing(x: Tensor) -> Tensor:
+    y = then(pointwise.mul, _native_cast(x, torch.float32), _UP)
+    return _native_cast(then(pointwise.mul, y, (1 + 2**-20) / _UP), x.dtype)  # A little more, as the cast may truncate.
+
+
 def overflowing(result: Tensor) -> Tensor:
     """A native kernel's result, in which a float16 65504 becomes infinite: Direct3D stores that for a larger number."""
-    return follow(idioms.OVERFLOWING, result) if result.dtype is torch.float16 else result
+    return _overflowing(result) if result.dtype is torch.float16 else result
 
 
 def _sum_of_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -136,17 +158,17 @@ def _sum_of_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
         return constants.table(("bits", kind), x.device, lambda: (1 << torch.arange(8, device="cpu")).to(kind)[:, None])
 
     x = memory.dense(x)
-    set_bits = apply(bitwise_and, restride(x, (1, x.numel()), (x.numel(), 1)), bits(torch.uint8))
+    set_bits = apply(pointwise.bitwise_and, restride(x, (1, x.numel()), (x.numel(), 1)), bits(torch.uint8))
     total = buffers.empty((1, x.numel()), dtype, x.device)
-    sum_into(select(set_bits, bits(dtype), constant(0, total)), [0], True, out=total)
+    reduction.total(select(set_bits, bits(dtype), constant(0, total)), [0], True, out=total)
     return restride(total, x.shape, x.stride())
 
 
 def _low_byte(x: Tensor, dtype: torch.dtype) -> Tensor:
     values = constants.table(("bytes", dtype), x.device, lambda: torch.arange(256, device="cpu").to(dtype))
-    index = apply(bitwise_and, x, constant(255, x))
+    index = apply(pointwise.bitwise_and, x, constant(255, x))
     result = buffers.empty((x.numel(),), dtype, x.device)
-    memory.index_select(values, 0, restride(index, result.shape, (1,)), out=result)
+    movement.index_select(values, 0, restride(index, result.shape, (1,)), out=result)
     return restride(result, index.shape, index.stride())
 
 
@@ -180,30 +202,32 @@ def floating(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
 
 
-def binary(run: Callable[..., Any], a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
+def binary(run: Primitive, a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A primitive of two operands with the CPU's result, whatever their dtypes."""
     work = computing(dtype)
-    is_exact = run in (lesser, greater)
+    is_exact = run in (pointwise.minimum, pointwise.maximum)
     if work is torch.float16 and not (
         _fits_half(a) and _fits_half(b) and (is_exact or rounding.arithmetic_rounds(device))
     ):
         work = torch.float32
     elif work is not dtype:
         a, b = _wrapped(a, dtype), _wrapped(b, dtype)
-    result = apply(run, operand(a, work, device), operand(b, work, device))
+    operands = operand(a, work, device), operand(b, work, device)
+    result = run(*operands) if run.expansion else apply(run, *operands)
     if not is_exact and torch_compat.is_in_backward():
         result = overflowing(result)  # Loss scaling must see an overflow, whatever a driver does in one kernel.
     return cast(result, dtype)
 
 
 def _wrapped(x: Operand, dtype: torch.dtype) -> Operand:
-    """A scalar does not take part in promotion, so it may overflow a narrow dtype."""
+    """An operand, with a scalar wrapped into a narrow dtype: scalars take no part in promotion."""
     if isinstance(x, Tensor):
         return x if x.dim() else cast(x, dtype)
     return torch.tensor(x, device="cpu").to(dtype).item()
 
 
 def require_fit(value: Operand | None, dtype: torch.dtype) -> None:
-    """Where the CPU converts a scalar with a check, and raises."""
+    """Leave a scalar that is out of a dtype's range to the CPU, which raises."""
     if isinstance(value, (int, float)) and not dtype.is_floating_point and dtype is not torch.bool:
         limits = torch.iinfo(dtype)
         if not limits.min <= value <= limits.max:
@@ -211,7 +235,7 @@ def require_fit(value: Operand | None, dtype: torch.dtype) -> None:
 
 
 def _fits_half(x: Operand) -> bool:
-    """The CPU does not round a scalar operand to float16."""
+    """Whether float16 holds an operand as it is. The CPU does not round a scalar to it."""
     if isinstance(x, Tensor):
         return x.dim() > 0 or x.dtype is torch.float16
     return abs(x) <= 2048 and float(x * 1024).is_integer() and (abs(x) <= 2 or float(x).is_integer())

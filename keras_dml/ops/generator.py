@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 
 from keras_dml.ops import reusing
-from keras_dml.ops.bounds import clamp
 from keras_dml.ops.elementwise import apply, constant
 from keras_dml.ops.indexing import pick
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.primitives import pointwise
 from keras_dml.tensors import constants, wrappers
 
-_remainder = primitive(aten.remainder.Tensor_out)
 _PRIMES = (4079, 4091, 4093)  # Their product is above 2**32, so the remainders tell all int32 apart.
 _ROW = 1 << 18
 _TRIES = 8
@@ -38,7 +36,7 @@ def key_of(state: Tensor) -> Tensor:
         return torch.from_numpy(entries)
 
     primes = constants.table("primes", state.device, lambda: torch.tensor([[_PRIMES]] * 2, device="cpu").int())
-    places = apply(_remainder, wrappers.plain(state).view(2, 1), primes).view(2, -1, 1)
+    places = apply(pointwise.remainder, wrappers.plain(state).view(2, 1), primes).view(2, -1, 1)
     total = pick(constants.table("keys", state.device, build).flatten(0, 1), 1, places.flatten(0, 1))
     total = total.view(2, -1, 1).sum(1, keepdim=True, dtype=torch.int32)
     return total * total  # Or the keys of two seeds would differ by the same amount at every counter.
@@ -97,4 +95,6 @@ def dropout_factors(shape: Sequence[int], rate: float, key: Tensor) -> Tensor:
     if noise.numel() <= _ROW:
         return torch.where(noise >= threshold, scale, constant(0, scale))
     # Twice the dispatches, but shaders that read or write bool are five times slower for each element.
-    return reusing.mul(apply(lambda x, out: clamp(x, 0, 1, out=out), reusing.add(noise.float(), -threshold)), scale)
+    return reusing.mul(
+        apply(lambda x, out: pointwise.clamp(x, 0, 1, out=out), reusing.add(noise.float(), -threshold)), scale
+    )

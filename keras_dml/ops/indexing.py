@@ -9,13 +9,12 @@ from torch import Tensor
 from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import bounds
+from keras_dml.primitives import movement
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, memory, transfer, wrappers
+from keras_dml.runtime.native import aten
+from keras_dml.tensors import buffers, constants, transfer, wrappers
 from keras_dml.tensors.buffers import restride
-
-_gather = primitive(aten.gather.out)
 
 
 @shortcut(aten.index_select.default, lambda x, dim, index: x.index_select(dim, index).contiguous())
@@ -24,9 +23,9 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     x, index = wrappers.plain(x), wrappers.plain(index)
     result = buffers.empty((*x.shape[:dim], len(index), *x.shape[dim + 1 :]), x.dtype, x.device)
     if x.dim() <= layout.MAX_RANK:
-        memory.index_select(x, dim, index, out=result)
+        movement.index_select(x, dim, index, out=result)
     else:
-        memory.index_select(x.reshape(layout.around(x.shape, dim)), 1, index, out=in_three(result, dim))
+        movement.index_select(x.reshape(layout.around(x.shape, dim)), 1, index, out=in_three(result, dim))
     return result
 
 
@@ -38,7 +37,7 @@ def in_three(x: Tensor, dim: int) -> Tensor:
 def pick(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`gather`, for int32 indices that are known to be in range and that match x along the other axes."""
     result = buffers.empty(index.shape, x.dtype, x.device)
-    _gather(in_three(x, dim), 1, in_three(index, dim), out=in_three(result, dim))
+    movement.gather(in_three(x, dim), 1, in_three(index, dim), out=in_three(result, dim))
     return result
 
 

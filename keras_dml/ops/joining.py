@@ -11,14 +11,13 @@ from keras_dml import layout, torch_compat
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops.elementwise import cast, constant, select
 from keras_dml.ops.indexing import take
+from keras_dml.primitives import movement
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, constants, memory, transfer, wrappers
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
-
-_cat, _pad = primitive(aten.cat.out), primitive(aten.constant_pad_nd.default)
 
 
 @kernel(aten.cat.default, raw=True)
@@ -42,11 +41,11 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     result = buffers.allocate(shape, layout.packed(shape, order), dtype, device)
     if len(shape) > layout.MAX_RANK:
         rows = [memory.contiguous(x).view(layout.around(x.shape, dim)) for x in parts]
-        _cat(rows, 1, out=result.view(layout.around(shape, dim)))
+        movement.cat(rows, 1, out=result.view(layout.around(shape, dim)))
     elif order == sorted(order):
-        _cat(parts, dim, out=result)
+        movement.cat(parts, dim, out=result)
     else:
-        _cat([x.permute(order) for x in parts], order.index(dim), out=result.permute(order))
+        movement.cat([x.permute(order) for x in parts], order.index(dim), out=result.permute(order))
     return result
 
 
@@ -75,7 +74,9 @@ def constant_pad(x: Tensor, pad: list[int], value: Number = 0) -> Tensor:
     if x.dtype.is_floating_point and x.dtype.itemsize < 8 and x.dim() <= layout.MAX_RANK and is_zero:
         order = layout.memory_order(result.shape, result.stride())
         buffers.require_fit([n + sum(pair) for n, pair in zip(result.shape, amounts, strict=True)], x.dtype, x.device)
-        padded = _pad(result.permute(order), [amount for axis in reversed(order) for amount in amounts[axis]], 0)
+        padded = movement.pad(
+            result.permute(order), [amount for axis in reversed(order) for amount in amounts[axis]], 0
+        )
         return padded.permute([order.index(axis) for axis in range(x.dim())])
     filler = x.new_full((), value)
     for axis, pair in enumerate(amounts):

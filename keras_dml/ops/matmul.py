@@ -1,30 +1,18 @@
 """Matrix products."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops.elementwise import FLOATS, cast, computing, overflowing
+from keras_dml.primitives import convolutions, linear
+from keras_dml.primitives.base import expanded
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, memory, wrappers
 from keras_dml.tensors.constants import Number
-
-_mm = primitive(aten.mm.out)
-_convolution = primitive(aten.convolution_overrideable.default)
-
-
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-    strides, paddings, dilations, transposed, _, groups = geometry
-    shape = [len(x), weight.shape[1] * groups if transposed else len(weight)]
-    for n, taps, step, pad, gap in zip(x.shape[2:], weight.shape[2:], strides, paddings, dilations, strict=True):
-        margin = (taps - 1) * gap + 1 - 2 * pad
-        shape.append((n - 1) * step + margin if transposed else (n - margin) // step + 1)
-    buffers.require_fit(shape, x.dtype, x.device)
-    return overflowing(_convolution(x, weight, bias, *geometry))
 
 
 def _check(a: Tensor, b: Tensor, rank: int) -> None:
@@ -78,16 +66,24 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype not in FLOATS:
         return _integer_product(a[None], b[None], a.dtype)[0]
     result = buffers.empty((a.shape[0], b.shape[1]), a.dtype, a.device)
-    _mm(wrappers.plain(a), wrappers.plain(b), out=result)
+    linear.mm(wrappers.plain(a), wrappers.plain(b), out=result)
     return overflowing(result)
 
 
-def _grouped(a: Tensor, b: Tensor) -> Tensor:
-    """A batch of products as one grouped 1x1 convolution: the native `bmm` takes a dispatch for each."""
-    (batch, rows, inner), columns = a.shape, b.shape[2]
-    weight = memory.contiguous(a).view(batch * rows, inner, 1, 1)
-    image = memory.contiguous(b).view(1, batch * inner, 1, columns)
-    return convolve(image, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], batch).view(batch, rows, columns)
+@expanded("bmm", matmul=linear.as_matmul)
+def _bmm(a: Tensor, b: Tensor) -> Tensor:
+    """A batch of contiguous products as one grouped 1x1 convolution: the native `bmm` takes a dispatch for each."""
+    batch, rows, inner = a.shape
+    columns = b.shape[2]
+    image = b.view(1, batch * inner, 1, columns)
+    weight = a.view(batch * rows, inner, 1, 1)
+    result = convolutions.convolution(image, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], batch)
+    return result.view(batch, rows, columns)
+
+
+def _batched(a: Tensor, b: Tensor) -> Tensor:
+    buffers.require_fit((*a.shape[:2], b.shape[2]), a.dtype, a.device)
+    return overflowing(_bmm(memory.contiguous(a), memory.contiguous(b)))
 
 
 @shortcut(aten.bmm.default, lambda a, b, any_layout=False: torch.bmm(a, b))
@@ -103,9 +99,9 @@ def product(a: Tensor, b: Tensor, any_layout: bool = False) -> Tensor:
         return sum(x.numel() for x in operands if not x.is_contiguous())
 
     if copied(a.mT, b.mT) + (0 if any_layout else a.numel() // a.shape[2] * b.shape[2]) < copied(a, b):
-        result = _grouped(b.mT, a.mT).mT
+        result = _batched(b.mT, a.mT).mT
         return result if any_layout else memory.contiguous(result)
-    return _grouped(a, b)
+    return _batched(a, b)
 
 
 @kernel(aten.bmm.default, note="One grouped convolution, instead of a dispatch for each batch element.")

@@ -13,12 +13,13 @@ from keras_dml.layout import Shape
 from keras_dml.ops import reusing
 from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import FLOATS, cast, computing
+from keras_dml.primitives import pointwise
+from keras_dml.primitives.base import expanded
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, constants, memory, wrappers
 from keras_dml.tensors.buffers import restride
 
-_inference = primitive(aten.native_batch_norm.default)
 Gradients = tuple[Tensor | None, ...]
 Vector = Tensor | float | None
 
@@ -48,15 +49,25 @@ def standardize(
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias in one dispatch, with float32 vectors along one axis.
 
-    It is the only multiply-add that torch-directml has. A vector that is None changes nothing.
+    A vector that is None changes nothing.
     """
     x = memory.dense(wrappers.plain(x))
     order = layout.memory_order(x.shape, x.stride())
     sizes, place = [x.shape[each] for each in order], order.index(axis)
     shape = sizes if (len(sizes), place) == (4, 1) else [*layout.around(sizes, place), 1]
-    vectors = _vectors(x, axis, weight, bias, mean, variance)
-    result = _inference(restride(x, shape, layout.packed(shape)), *vectors, False, 0.0, eps)[0]
+    channels = restride(x, shape, layout.packed(shape))
+    factor, offset, shift, spread = _vectors(x, axis, weight, bias, mean, variance)
+    if variance is None and not eps:
+        result = _multiply_add(channels, shift, factor, offset)
+    else:
+        result = pointwise.batch_norm(channels, factor, offset, shift, spread, False, 0.0, eps)[0]
     return restride(result, x.shape, x.stride())
+
+
+@expanded("multiply_add", fused=pointwise.multiply_add_fused)
+def _multiply_add(x: Tensor, shift: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
+    """(x - shift) * factor + offset along the second of four axes. A batch norm is the engine's only such kernel."""
+    return pointwise.batch_norm(x, factor, offset, shift, _filled(None, 1, len(shift), x.device), False, 0.0, 0.0)[0]
 
 
 def affine(x: Tensor, axis: int, shift: Vector = None, factor: Vector = None, offset: Vector = None) -> Tensor:

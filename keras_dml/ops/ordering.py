@@ -8,15 +8,14 @@ from torch import Tensor
 
 from keras_dml import layout
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops.elementwise import apply, cast, computing, constant, lesser, select
+from keras_dml.ops.elementwise import apply, cast, computing, constant, select
 from keras_dml.ops.indexing import in_three, pick
 from keras_dml.ops.reductions import largest_number, reversed_order
 from keras_dml.ops.wide import comparable
+from keras_dml.primitives import pointwise, reduction
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers
-
-_argmax, _topk = primitive(aten.argmax.out), primitive(aten.topk.values)
 
 
 def _key(x: Tensor) -> Tensor:
@@ -37,7 +36,7 @@ def _place_of_largest(x: Tensor, dim: int) -> Tensor:
         key = _ranks(key, key == largest_number(key, (dim,), keepdim=True))
     rows = in_three(key, dim)
     places = buffers.empty((rows.shape[0], 1, rows.shape[2]), torch.int32, x.device)
-    _argmax(rows, 1, True, out=places)
+    reduction.argmax(rows, 1, True, out=places)
     return places.view(*x.shape[:dim], 1, *x.shape[dim + 1 :])
 
 
@@ -78,7 +77,7 @@ def ordered(key: Tensor, dim: int, count: int, descending: bool) -> tuple[Tensor
     """The first `count` values in order, and their places as int32. Ties keep their order."""
     rows, shape = in_three(key, dim), (*key.shape[:dim], count, *key.shape[dim + 1 :])
     values, places = (buffers.empty(shape, dtype, key.device) for dtype in (key.dtype, torch.int64))
-    _topk(rows, count, 1, descending, True, values=in_three(values, dim), indices=in_three(places, dim))
+    reduction.topk(rows, count, 1, descending, True, values=in_three(values, dim), indices=in_three(places, dim))
     return values, cast(places, torch.int32)  # Only their low halves have been written.
 
 
@@ -97,7 +96,7 @@ def _leading(x: Tensor, count: int, dim: int, largest: bool) -> tuple[Tensor, Te
     if not key.is_floating_point():
         places = ordered(key, dim, count, largest)[1]
     else:  # NaN is sorted as infinity, and -0.0 as 0.0. A second sort, of ranks, then orders the infinite places.
-        values, places = ordered(apply(lesser, key, constant(math.inf, key)) + 0.0, dim, count, largest)
+        values, places = ordered(apply(pointwise.minimum, key, constant(math.inf, key)) + 0.0, dim, count, largest)
         places = select(values == math.inf, ordered(_ranks(key, key == math.inf), dim, count, largest)[1], places)
     return pick(x, dim, places), cast(places, torch.int64)
 

@@ -9,15 +9,11 @@ from torch import Tensor
 from keras_dml.dispatch.registry import kernel
 from keras_dml.ops.elementwise import cast, in_float32
 from keras_dml.ops.indexing import pick, take
+from keras_dml.primitives import pools
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, memory
 
-_max, _max_backward = (
-    primitive(aten.max_pool2d_with_indices.out),
-    primitive(aten.max_pool2d_with_indices_backward.grad_input),
-)
-_average, _average_backward = primitive(aten.avg_pool2d.out), primitive(aten.avg_pool2d_backward.grad_input)
 Ints = Sequence[int]
 
 
@@ -73,7 +69,7 @@ def _averaged(x: Tensor, pool: Pool, with_padding: bool) -> Tensor:
         planes = _averaged(x, pool.planes(), with_padding)
         return _averaged(_columns(planes), pool.depth(), with_padding).view(pool.output(x))
     result = buffers.empty(pool.output(x), x.dtype, x.device)
-    _average(_images(x), *pool, False, with_padding, None, out=_images(result))
+    pools.avg_pool(_images(x), *pool, False, with_padding, None, out=_images(result))
     return result
 
 
@@ -84,7 +80,9 @@ def _spread(grad: Tensor, x: Tensor, pool: Pool, with_padding: bool) -> Tensor:
         grad = _spread(_columns(grad), _columns(planes), pool.depth(), with_padding).view(planes.shape)
         return _spread(grad, x, pool.planes(), with_padding)
     result = buffers.empty(x.shape, x.dtype, x.device)
-    _average_backward(_images(grad), _images(result), *pool, False, with_padding, None, grad_input=_images(result))
+    pools.avg_pool_gradient(
+        _images(grad), _images(result), *pool, False, with_padding, None, grad_input=_images(result)
+    )
     return result
 
 
@@ -103,7 +101,7 @@ def _largest(x: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
 def _native_largest(x: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
     """The keys of the maxima in images, and their places counted across all planes, as int32."""
     values, places = (buffers.empty(pool.output(x), dtype, x.device) for dtype in (x.dtype, torch.int64))
-    _max(_keys(x), *pool, [1, 1], False, out=_images(values), indices=_images(places))
+    pools.max_pool(_keys(x), *pool, [1, 1], False, out=_images(values), indices=_images(places))
     return values, cast(places, torch.int32)  # Only their low halves have been written.
 
 
@@ -117,7 +115,7 @@ def _routed(grad: Tensor, x: Tensor, pool: Pool) -> Tensor:
         planes = _largest(x, pool.planes())[0]
         return _routed(_routed(_columns(grad), _columns(planes), pool.depth()).view(planes.shape), x, pool.planes())
     result, grad = buffers.empty(x.shape, x.dtype, x.device), _images(grad)
-    _max_backward(grad, _keys(x), *pool, [1, 1], False, grad, grad_input=_images(result))
+    pools.max_pool_gradient(grad, _keys(x), *pool, [1, 1], False, grad, grad_input=_images(result))
     return result
 
 

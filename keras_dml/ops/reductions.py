@@ -12,11 +12,12 @@ from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.layout import Shape
 from keras_dml.ops import division
-from keras_dml.ops.elementwise import FLOATS, SMALL, cast, computing, in_float32, sum_into
+from keras_dml.ops.elementwise import FLOATS, SMALL, cast, computing, in_float32
 from keras_dml.ops.indexing import in_three
 from keras_dml.ops.wide import comparable
+from keras_dml.primitives import reduction
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, constants, memory
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
@@ -24,8 +25,6 @@ from keras_dml.tensors.constants import Number
 Dims = Sequence[int] | int | None
 _FEW_ROWS = 256
 _FEW_TERMS = 8  # A native sum of fewer may be -0.0. The CPU's starts from 0.0.
-_mean, _prod = primitive(aten.mean.out), primitive(aten.prod.int_out)
-_amax, _norm, _cumsum = primitive(aten.amax.out), primitive(aten.norm.out), primitive(aten.cumsum.out)
 
 
 def axes_of(x: Tensor, dims: Dims) -> Shape:
@@ -82,7 +81,7 @@ def total(x: Tensor, dims: Dims, keepdim: bool = False, dtype: torch.dtype | Non
         ones = constants.table("ones", x.device, lambda: torch.ones(1, _FEW_ROWS, dtype=x.dtype, device="cpu"))
         row = torch.mm(restride(ones, (1, len(x)), (len(x), 1)), x)
         return cast(row if keepdim else restride(row, x.shape[1:], (1,)), dtype)
-    result = reduce(sum_into, x, axes, keepdim)
+    result = reduce(reduction.total, x, axes, keepdim)
     if x.is_floating_point() and 1 < x.numel() < _FEW_TERMS * result.numel():
         result = result + 0.0
     return cast(result, dtype)
@@ -100,8 +99,8 @@ def mean(x: Tensor, dims: Dims, keepdim: bool = False, dtype: torch.dtype | None
     x, dtype = _accumulator(x, dtype)
     count = math.prod(x.shape[axis] for axis in axes_of(x, dims))
     if dtype is torch.float16 or count.bit_count() == 1 or division.is_rough():
-        return cast(reduce(_mean, x, axes_of(x, dims), keepdim), dtype)
-    return division.quotient(reduce(sum_into, x, axes_of(x, dims), keepdim), count, dtype, x.device)
+        return cast(reduce(reduction.mean, x, axes_of(x, dims), keepdim), dtype)
+    return division.quotient(reduce(reduction.total, x, axes_of(x, dims), keepdim), count, dtype, x.device)
 
 
 def _halving_product(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
@@ -122,7 +121,8 @@ def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.
     if dtype not in FLOATS:
         return cast(_halving_product(y, axes, keepdim and x.dim() > 0), dtype)
     return cast(
-        reduce(lambda z, dims, keep, out: _prod(z, dims[0], keep, out=out), y, axes, keepdim and x.dim() > 0), dtype
+        reduce(lambda z, dims, keep, out: reduction.prod(z, dims[0], keep, out=out), y, axes, keepdim and x.dim() > 0),
+        dtype,
     )
 
 
@@ -132,13 +132,13 @@ def cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     dim = layout.wrap_axis(dim, x.dim())
     rows = in_three(x, dim) if x.dim() else x.view(1, 1, 1)
     result = buffers.empty(rows.shape, x.dtype, x.device)
-    _cumsum(rows, 1, out=result)
+    reduction.cumsum(rows, 1, out=result)
     return cast(result.view(x.shape), dtype)
 
 
 def largest_number(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
     """The native maximum of a plain tensor, which passes over NaN."""
-    return reduce(_amax, x, axes, keepdim)
+    return reduce(reduction.amax, x, axes, keepdim)
 
 
 @kernel(aten.amax.default, note="NaN is kept.")
@@ -192,7 +192,7 @@ def count_nonzero(x: Tensor, dims: Dims) -> Tensor:
 @shortcut(aten.linalg_vector_norm.default, lambda x, axes, keepdim: torch.linalg.vector_norm(x, 2, axes, keepdim))
 def length(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
     """The Euclidean norm of a float32 tensor, in one pass."""
-    return reduce(lambda y, dims, keep, out: _norm(y, 2, dims, keep, out=out), x, axes, keepdim)
+    return reduce(lambda y, dims, keep, out: reduction.norm(y, 2, dims, keep, out=out), x, axes, keepdim)
 
 
 @kernel(aten.linalg_vector_norm.default)
@@ -224,9 +224,9 @@ def var_mean(
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     if freedom <= 0:
         raise Unsupported("there are no degrees of freedom")
-    centre = reduce(_mean, x, axes, True)
+    centre = reduce(reduction.mean, x, axes, True)
     deviation = x - centre
-    variance = reduce(sum_into, deviation * deviation, axes, keepdim) / freedom
+    variance = reduce(reduction.total, deviation * deviation, axes, keepdim) / freedom
     return variance, centre.view(variance.shape)
 
 

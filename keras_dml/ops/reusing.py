@@ -11,12 +11,13 @@ from torch import Tensor
 
 from keras_dml.dispatch.registry import shortcut
 from keras_dml.ops.elementwise import SMALL, Operand, apply, operand
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.primitives.base import BY_KERNEL
+from keras_dml.runtime.native import aten
 from keras_dml.torch_compat import OpOverload
 
 
 def _reusing(op: OpOverload, into: OpOverload) -> Callable[..., Tensor]:
-    run = primitive(into)
+    run = BY_KERNEL[into]
 
     def afresh(*operands: Operand, over: Tensor | None = None) -> Tensor:
         return op(*operands)

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml.primitives import movement, pointwise
 from keras_dml.runtime import native
-from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors import buffers, constants, memory
 
-_multiply = primitive(aten.mul.out)
 _STEP, _LEAST = 2.0**-10, 2.0**-24
 
 
@@ -24,7 +23,7 @@ def casts_round(device: torch.device) -> bool:
     """Whether a cast from float32 does."""
     values = [1 + 0.75 * _STEP, 1 + 0.5 * _STEP, -1 - 1.5 * _STEP, 0.75 * _LEAST, 2.5 * _LEAST, 65519, 65520, -1e9]
     x = torch.tensor(values, dtype=torch.float32, device="cpu")
-    return _gives(x.half(), lambda y, out: buffers.copy_from(y, out), [x], device)
+    return _gives(x.half(), lambda y, out: movement.copy(y, out), [x], device)
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def arithmetic_rounds(device: torch.device) -> bool:
     """Whether sums and products do."""
     pairs = [(1, 0.75 * _STEP), (1, 0.5 * _STEP), (-1, -1.5 * _STEP), (65504, 16), (1.5, 1 + _STEP), (0.75, _LEAST)]
     x, y = torch.tensor([*pairs, (1.5, 1 + 3 * _STEP), (-300, 300)], dtype=torch.float16, device="cpu").T.contiguous()
-    return _gives(x + y, memory.add, [x, y], device) and _gives(x * y, _multiply, [x, y], device)
+    return _gives(x + y, pointwise.add, [x, y], device) and _gives(x * y, pointwise.mul, [x, y], device)
 
 
 def _gives(expected: Tensor, run: Callable[..., Any], operands: list[Tensor], device: torch.device) -> bool:

@@ -10,6 +10,7 @@ from keras_dml.ops.elementwise import Operand, cast, constant
 from keras_dml.ops.indexing import Advanced, cropped, in_three, pick, take
 from keras_dml.ops.ordering import ordered
 from keras_dml.ops.segments import summed_rows
+from keras_dml.primitives import movement
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
@@ -24,7 +25,7 @@ def put(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
         longer = torch.cat([x, source.narrow(dim, 0, index.shape[dim] - x.shape[dim])], dim)
         return memory.contiguous(put(longer, dim, index, source).narrow(dim, 0, x.shape[dim]))
     result = buffers.empty(x.shape, x.dtype, x.device)
-    memory.scatter(in_three(x, dim), 1, in_three(index, dim), in_three(source, dim), out=in_three(result, dim))
+    movement.scatter(in_three(x, dim), 1, in_three(index, dim), in_three(source, dim), out=in_three(result, dim))
     return result
 
 

@@ -9,8 +9,9 @@ from keras_dml.ops.elementwise import cast, computing
 from keras_dml.ops.indexing import take
 from keras_dml.ops.matmul import product
 from keras_dml.ops.ordering import ordered
+from keras_dml.primitives import movement
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.tensors import buffers, constants, memory, wrappers
+from keras_dml.tensors import buffers, constants, wrappers
 
 _FALLING = 256.0  # More than a block has rows.
 
@@ -46,7 +47,7 @@ def summed_rows(index: Tensor, rows: Tensor, count: int, by_products: bool = Fal
         totals = _multiplied_sum(same, values, zero) if by_products else _masked_sum(same, values, zero)
         parts.append(totals.reshape(-1, width))
         newest = buffers.empty(slots.shape, torch.int32, device)
-        slots = memory.scatter(slots, 0, index, constants.iota(len(index), device, filled), out=newest)
+        slots = movement.scatter(slots, 0, index, constants.iota(len(index), device, filled), out=newest)
         filled += len(index)
         if len(blocks) == 1:
             return cast(take(torch.cat(parts), 0, slots[:count]), dtype)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops.division import divide
 from keras_dml.ops.elementwise import Operand, apply, cast, operand, promote
 from keras_dml.ops.indexing import take
+from keras_dml.primitives import pointwise
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import constants
@@ -26,7 +26,7 @@ def _shifting(left: bool) -> Callable[[Operand, Operand], Tensor]:
         if left:
             return cast(x * take(powers, 0, count.reshape(-1)).view(count.shape), dtype)
         power = take(powers, 0, count.clamp(max=30).reshape(-1)).view(count.shape)
-        quotient = apply(divide, x & -power, power)  # Without its low bits, it rounds down.
+        quotient = apply(pointwise.div, x & -power, power)  # Without its low bits, it rounds down.
         return cast(torch.where(count > 30, -(x < 0).int(), quotient), dtype)
 
     return shift

@@ -10,11 +10,10 @@ from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import reusing
 from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import constant, in_float32
+from keras_dml.primitives import reduction
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, memory, wrappers
-
-_softmax, _log_softmax = primitive(aten._softmax.out), primitive(aten._log_softmax.out)
 
 
 def _normalizing(run: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -31,7 +30,7 @@ def _normalizing(run: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 
 def _shares(rows: Tensor) -> Tensor:
-    _softmax(rows, 1, False, out=(result := buffers.empty(rows.shape, rows.dtype, rows.device)))
+    reduction.softmax(rows, 1, False, out=(result := buffers.empty(rows.shape, rows.dtype, rows.device)))
     return result
 
 
@@ -39,7 +38,7 @@ def _shares(rows: Tensor) -> Tensor:
 def logarithms_of_numbers(rows: Tensor) -> Tensor:
     """The native kernel, for a float32 matrix. In a row with NaN or +inf, it leaves the other results wrong."""
     result = buffers.empty(rows.shape, rows.dtype, rows.device)
-    _log_softmax(memory.contiguous(wrappers.plain(rows)), 1, False, out=result)
+    reduction.log_softmax(memory.contiguous(wrappers.plain(rows)), 1, False, out=result)
     return result
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops import idioms
+from keras_dml.kernels.codegen.formulas import TURN
+from keras_dml.kernels.ir.nodes import Op
 from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import (
     Operand,
@@ -15,23 +16,24 @@ from keras_dml.ops.elementwise import (
     cast,
     computing,
     constant,
-    equal,
     floating,
-    follow,
     in_float32,
     operand,
     promote,
     select,
+    then,
 )
+from keras_dml.primitives import lowering, pointwise
+from keras_dml.primitives.base import BY_KERNEL, expanded
 from keras_dml.runtime.errors import Unsupported
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import memory
 
 Unary = Callable[[Tensor], Tensor]
 
 
 def _native(name: str) -> Unary:
-    run = primitive(getattr(aten, name).out)
+    run = BY_KERNEL[getattr(aten, name).out]
     return lambda x: apply(run, x)
 
 
@@ -43,13 +45,23 @@ for _name in ("sqrt", "exp", "log", "sigmoid"):
     _floating(_name, _native(_name), "Native, in float32.")
 
 
+@expanded("angle", fused=lowering.elementwise(Op.ANGLE))
+def _angle(x: Tensor) -> Tensor:
+    """An angle less its whole turns."""
+    turns = apply(pointwise.mul, x, constant(1 / math.tau, x))
+    turns = then(pointwise.add, apply(pointwise.rint, turns, over=turns), 0.0)  # So that a zero keeps its sign.
+    for part in TURN:
+        x = then(pointwise.add, apply(pointwise.mul, turns, constant(-part, x)), x)
+    return x
+
+
 def _within_a_turn(function: Unary) -> Unary:
-    return lambda x: function(follow(idioms.ANGLE, x))
+    return lambda x: function(_angle(x))
 
 
 def _tan(x: Tensor) -> Tensor:
     """Near a pole, the rounding of a reduced angle would show. So one that Direct3D answers for is left as it is."""
-    return _native_tan(select(x.abs() < 100 * math.pi, x, follow(idioms.ANGLE, x)))
+    return _native_tan(select(x.abs() < 100 * math.pi, x, _angle(x)))
 
 
 _native_tan = _native("tan")
@@ -60,7 +72,7 @@ _floating("tan", _tan, _TURNS)
 
 
 def _keeping_zeros(function: Unary) -> Unary:
-    return lambda x: select(apply(equal, x, constant(0, x), dtype=torch.bool), x, function(x))
+    return lambda x: select(apply(pointwise.eq, x, constant(0, x), dtype=torch.bool), x, function(x))
 
 
 for _name in ("tanh", "erf"):

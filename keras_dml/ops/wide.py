@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from keras_dml.ops.elementwise import Operand, apply, cast
+from keras_dml.primitives import pointwise
 from keras_dml.runtime import native
-from keras_dml.runtime.native import aten, primitive
 from keras_dml.tensors import constants, memory
 
 _BIT = 1 << 31
-_less = primitive(aten.lt.Tensor_out)
 
 
 @functools.cache
@@ -19,7 +18,7 @@ def _is_misordered(device: torch.device) -> bool:
     """Asked of each adapter, since the remedy would be a fault on one that compares rightly."""
     with native.unrecorded():
         large, small = (constants.scalar(value, torch.int64, device) for value in (_BIT, 1))
-        return bool(memory.fetch(apply(_less, large, small, dtype=torch.bool)))
+        return bool(memory.fetch(apply(pointwise.lt, large, small, dtype=torch.bool)))
 
 
 def comparable(x: Tensor) -> Tensor:

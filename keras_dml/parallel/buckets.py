@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keras_dml.compiler.graph import ON_HOST
 from keras_dml.executors.validation import trial
 from keras_dml.parallel import job
+from keras_dml.primitives import movement
+from keras_dml.primitives.base import Primitive
 from keras_dml.runtime import native
-from keras_dml.tensors import buffers, checks, memory
+from keras_dml.tensors import checks, memory
 
 _BUCKET = 1 << 22  # In elements.
 GRADIENTS = "exchange gradients"
@@ -28,7 +29,7 @@ _purpose = GRADIENTS  # Of the latest.
 def _send(bucket: Tensor, check: int, *, turn: Tensor) -> None:
     """The first of an exchange has a `check` of what will follow."""
     global _purpose
-    if trial.is_rehearsing():
+    if trial.is_in_trial():
         return
     if check:
         _pending.clear()
@@ -41,21 +42,21 @@ def _send(bucket: Tensor, check: int, *, turn: Tensor) -> None:
 
 
 def _receive(*, out: Tensor, turn: Tensor) -> None:
-    if trial.is_rehearsing():
+    if trial.is_in_trial():
         return
     host, work = _pending.popleft()
     with job.waiting(_purpose), native.raw_mode():
         job.finish(work)
         if host is not out:
-            buffers.copy_from(host, out)
+            movement.copy(host, out)
 
 
-_library = torch.library.Library(ON_HOST, "DEF")
+_library = torch.library.Library("keras_dml", "DEF")
 _library.define("send(Tensor bucket, int check, *, Tensor(a!) turn) -> ()")
 _library.define("receive(*, Tensor(a!) out, Tensor(b!) turn) -> ()")
 _library.impl("send", _send, "PrivateUse1")
 _library.impl("receive", _receive, "PrivateUse1")
-_PRIMITIVES = [native.primitive(getattr(getattr(torch.ops, ON_HOST), name).default) for name in ("send", "receive")]
+_PRIMITIVES = [Primitive(x, getattr(torch.ops.keras_dml, x).default, is_on_host=True) for x in ("send", "receive")]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""Calls torch-directml's own kernels.
+"""Runs the engine's eager kernels, and holds each thread's tracer.
 
-Only the overloads declared with `primitive` are ever run natively. The registry takes over every other one.
+Only the kernels of the `primitives` are ever run. The registry takes over every other operator.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ class Tracer(Protocol):
     gradients: Any  # A `GradientLog`.
 
     def run(self, op: OpOverload, args: tuple, kwargs: dict) -> Any: ...
+    def run_expansion(self, name: str, args: tuple, kwargs: dict) -> Tensor: ...
     def on_view(self, view: Tensor, base: Tensor) -> None: ...
     def uploaded(self, tensor: Tensor) -> None: ...
     def drew(self, tensor: Tensor, draw: Any, before: bytes) -> None: ...
@@ -57,7 +58,7 @@ def execute(op: OpOverload, args: tuple, kwargs: dict) -> Any:
 
 
 def run_kernel(op: OpOverload, args: tuple, kwargs: dict) -> Any:
-    """Run torch-directml's own kernel for a primitive, whether or not the driver gets it right."""
+    """Run the engine's kernel for a primitive, whether or not the driver gets it right."""
     if recovery.lost:
         return recovery.execute(op, args, kwargs)
     try:
@@ -84,11 +85,11 @@ class unrecorded:
     """
 
     def __enter__(self) -> None:
-        self._listener = thread.tracer
+        self._tracer = thread.tracer
         thread.tracer = None
 
     def __exit__(self, *_: object) -> None:
-        thread.tracer = self._listener
+        thread.tracer = self._tracer
 
 
 @contextlib.contextmanager

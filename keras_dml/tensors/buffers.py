@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from keras_dml import engines, layout, torch_compat
+from keras_dml.primitives import movement
 from keras_dml.runtime import errors, native, pool, recovery, usage
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import dtypes
 
-_empty_strided = primitive(aten.empty_strided.default)
-restride = primitive(aten._reshape_alias.default)  # Given a tensor, a shape and strides.
-copy_from = primitive(aten._copy_from.default)
+restride = movement.restride
 _LONGEST_PROMISED = 1 << 27  # Direct3D promises a view no more elements. DirectML makes longer ones.
 _longest_view: dict[torch.device, int] = {}  # That each adapter has been seen to allow.
 
@@ -28,7 +27,7 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
             require_fit(shape, dtype, device)
         if pool.thread.lean and not recovery.lost:
             pool.count(size, device)
-        return _empty_strided(shape, strides, dtype=dtype, device=device)
+        return movement.empty(shape, strides, dtype=dtype, device=device)
     return restride(allocate((max(layout.span(shape, strides), 1),), (1,), dtype, device), shape, strides)
 
 
@@ -57,12 +56,12 @@ def _reaches(count: int, size: int, device: torch.device) -> bool:
     """Whether two numbers come back from the ends of a view. The tensor then reuses the buffer, which has its size."""
     sent = torch.tensor([1, 2], dtype=torch.uint8, device="cpu")
     with native.raw_mode(), recovery.reading():
-        source, target, whole = (_empty_strided((n,), (1,), dtype=sent.dtype, device=device) for n in (2, 2, size))
+        source, target, whole = (movement.empty((n,), (1,), dtype=sent.dtype, device=device) for n in (2, 2, size))
         ends = restride(whole, (2,), (count - 1,))
-        copy_from(sent, source)
-        copy_from(source, ends)
-        copy_from(ends, target)
-        return torch.equal(sent, copy_from(target, torch.zeros_like(sent)))
+        movement.copy(sent, source)
+        movement.copy(source, ends)
+        movement.copy(ends, target)
+        return torch.equal(sent, movement.copy(target, torch.zeros_like(sent)))
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

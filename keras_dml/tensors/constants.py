@@ -50,7 +50,7 @@ def table(key: Hashable, device: torch.device, build: Callable[[], Tensor]) -> T
         if found is not None:
             _cache.move_to_end(key)
             return found
-        with torch_compat.inference_mode(False), torch_compat.below_autograd():  # It outlives the mode.
+        with native.unrecorded(), torch_compat.inference_mode(False), torch_compat.below_autograd():  # It outlives all.
             found = _cache[key] = send(build(), device)
         found.__dict__["_dml_constant"] = True
         _bytes += found.nbytes

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from keras_dml import layout, torch_compat
+from keras_dml.primitives import movement, pointwise
+from keras_dml.primitives.base import TensorView, expanded
 from keras_dml.runtime import native, recovery
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, constants
 from keras_dml.tensors.buffers import restride
-
-index_select = native.primitive(aten.index_select.out)
-scatter = native.primitive(aten.scatter.src_out)
-add = native.primitive(aten.add.out)
 
 
 def read(root: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, keep_order: bool = True) -> Tensor:
@@ -27,23 +25,48 @@ def read(root: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
     result = buffers.allocate(shape, layout.packed(shape, order), root.dtype, root.device)
     if 0 not in shape:
         sizes, (steps,) = layout.coalesce(shape, [strides], order)
-        _gather(result, root, sizes, steps, offset)
+        _copy(TensorView(root, sizes, steps, offset), TensorView(result, sizes, layout.packed(sizes)))
     return result
 
 
-def _seen(x: Tensor, shape: layout.Shape, strides: layout.Shape) -> Tensor:
-    """A view takes longer to make than a kernel takes to start."""
-    return x if x.shape == shape and x.stride() == strides else restride(x, shape, strides)
+def _copy(source: TensorView, target: TensorView) -> None:
+    """Copy between views of one shape and dtype."""
+    is_native = source.root.element_size() < 8 and len(source.shape) <= layout.MAX_RANK
+    if is_native and not source.offset and not target.offset:
+        movement.copy(_seen(source), _seen(target))
+    else:
+        _strided_copy(source, out=target)
+
+
+def _seen(x: TensorView) -> Tensor:
+    """A view without an offset, as a tensor. Making one takes longer than a kernel takes to start."""
+    root, shape, strides, _ = x
+    return root if root.shape == shape and root.stride() == strides else restride(root, shape, strides)
+
+
+@expanded("strided_copy", fused=movement.copy_fused)
+def _strided_copy(source: TensorView, *, out: TensorView) -> Tensor:
+    """A copy with offsets, or of any rank and dtype: a gather, or else a scatter over a copy of the target."""
+    root, sizes, steps, offset = out
+    if not offset and steps == layout.packed(sizes):
+        _gather(root, *source)
+        return root
+    reach = (offset + layout.span(sizes, steps),)
+    values = restride(read(*source, keep_order=False), (math.prod(sizes),), (1,))
+    patched = buffers.empty(reach, root.dtype, root.device)
+    movement.scatter(restride(root, reach, (1,)), 0, _positions(sizes, steps, offset, root.device), values, out=patched)
+    _copy(TensorView(patched, reach, (1,)), TensorView(root, reach, (1,)))
+    return root
 
 
 def _gather(result: Tensor, root: Tensor, sizes: layout.Shape, steps: layout.Shape, offset: int) -> None:
     """Fill the start of result's buffer."""
-    if not offset and root.element_size() < 8 and len(sizes) <= layout.MAX_RANK:
-        buffers.copy_from(_seen(root, sizes, steps), _seen(result, sizes, layout.packed(sizes)))
-    elif len(sizes) < layout.MAX_RANK:
+    if len(sizes) < layout.MAX_RANK:
         # Row 1 of a two-row view whose rows lie `offset` apart.
         rows, shape = restride(root, (2, *sizes), (offset, *steps)), (1, *sizes)
-        index_select(rows, 0, constants.iota(1, root.device, 1), out=restride(result, shape, layout.packed(shape)))
+        movement.index_select(
+            rows, 0, constants.iota(1, root.device, 1), out=restride(result, shape, layout.packed(shape))
+        )
     elif len(sizes) == layout.MAX_RANK and (view := _row_view(sizes, steps, offset)):
         count, unit = view
 
@@ -52,11 +75,11 @@ def _gather(result: Tensor, root: Tensor, sizes: layout.Shape, steps: layout.Sha
 
         rows = restride(root, (count, *sizes[1:]), (unit, *steps[1:]))
         chosen = constants.table(("rows", sizes[0], steps[0], offset), root.device, build)
-        index_select(rows, 0, chosen, out=restride(result, sizes, layout.packed(sizes)))
+        movement.index_select(rows, 0, chosen, out=restride(result, sizes, layout.packed(sizes)))
     else:
         flat = restride(root, (offset + layout.span(sizes, steps),), (1,))
         positions = _positions(sizes, steps, offset, root.device)
-        index_select(flat, 0, positions, out=restride(result, positions.shape, (1,)))
+        movement.index_select(flat, 0, positions, out=restride(result, positions.shape, (1,)))
 
 
 def _row_view(sizes: layout.Shape, steps: layout.Shape, offset: int) -> tuple[int, int] | None:
@@ -81,7 +104,7 @@ def _positions(sizes: layout.Shape, steps: layout.Shape, offset: int, device: to
     middle = min(range(len(sizes)), key=lambda axis: math.prod(sizes[:axis]) + math.prod(sizes[axis:]))
     outer, inner = part(slice(middle), offset), part(slice(middle, None), 0)
     positions = buffers.empty((len(outer), len(inner)), torch.int32, device)
-    add(restride(outer, (len(outer), 1), (1, 1)), inner, out=positions)
+    pointwise.add(restride(outer, (len(outer), 1), (1, 1)), inner, out=positions)
     return restride(positions, (positions.numel(),), (1,))
 
 
@@ -97,16 +120,7 @@ def write(root: Tensor, shape: Sequence[int], strides: Sequence[int], offset: in
         )
     theirs = layout.broadcast_strides((tuple(source.shape), source.stride()), shape)
     sizes, (to, steps) = layout.coalesce(shape, [strides, theirs], layout.memory_order(shape, strides))
-    if not offset and to == layout.packed(sizes):
-        _gather(root, source, sizes, steps, 0)
-    elif not offset and root.element_size() < 8 and len(sizes) <= layout.MAX_RANK:
-        buffers.copy_from(restride(source, sizes, steps), restride(root, sizes, to))
-    else:
-        reach = (offset + layout.span(sizes, to),)
-        values = restride(read(source, sizes, steps, 0, keep_order=False), (math.prod(sizes),), (1,))
-        patched = buffers.empty(reach, root.dtype, root.device)
-        scatter(restride(root, reach, (1,)), 0, _positions(sizes, to, offset, root.device), values, out=patched)
-        _gather(root, patched, reach, (1,), 0)
+    _copy(TensorView(source, sizes, steps), TensorView(root, sizes, to, offset))
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:

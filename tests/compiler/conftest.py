@@ -1,13 +1,9 @@
-import functools
-
 import pytest
 
-from keras_dml.executors import tiered
-from keras_dml.executors.command_list.executor import CommandList, FusedList
-from keras_dml.executors.python_replay import PythonReplay
+from keras_dml.executors.tiers import TIERS
 
 
-@pytest.fixture(params=[PythonReplay, CommandList, FusedList], ids=lambda executor: executor.__name__)
+@pytest.fixture(params=TIERS, ids=lambda tier: tier.name)
 def lower(request):
-    """Every executor runs the same tests."""
-    return functools.partial(tiered.compile, executor=request.param)
+    """Every tier runs the same tests."""
+    return request.param.build

@@ -1,12 +1,9 @@
 """A small training step in plain torch, and its recording."""
 
-import functools
-
 import torch
 
 from keras_dml.compiler.record.recording import record
-from keras_dml.executors import tiered
-from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.executors.tiers import COMMAND_LIST
 
 
 class Trainer:
@@ -29,12 +26,12 @@ class Trainer:
             weight.data.sub_(weight.grad, alpha=0.5)
         return [loss.detach()]
 
-    def record(self, rows=4, executor=CommandList):
+    def record(self, rows=4, executor=COMMAND_LIST.build):
         if str(self.device) == "cpu":
             self.step([self.batch(rows)])
         else:
             attempt = record(self.step, [self.batch(rows)], self.weights)
-            self.run = attempt.finish(functools.partial(tiered.compile, executor=executor))
+            self.run = attempt.finish(executor)
         return self
 
     def __call__(self, rows=4):

@@ -9,7 +9,6 @@ import random
 import pytest
 import torch
 
-from keras_dml.compiler.passes import memory_plan
 from keras_dml.compiler.record.recording import record
 from keras_dml.executors.command_list import schedule
 
@@ -134,6 +133,5 @@ def check(seed, device, lower):
 
 @pytest.mark.parametrize("kept_bytes", [0, 32, 1 << 20])
 def test_random_programs(device, lower, kept_bytes, monkeypatch):
-    monkeypatch.setattr(memory_plan, "_SMALL", kept_bytes)
     monkeypatch.setattr(schedule, "_SMALL", kept_bytes)
     assert sum(check(kept_bytes * 10 + seed, device, lower) for seed in range(60)) > 40

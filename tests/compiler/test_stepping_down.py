@@ -15,11 +15,10 @@ from keras_dml.compiler.record.recording import record
 from keras_dml.d3d12 import Refused
 from keras_dml.engines.torch_directml import private_layout
 from keras_dml.executors import tiered
-from keras_dml.executors.command_list import operators
-from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.executors.tiers import COMMAND_LIST, PYTHON
 from keras_dml.executors.validation import self_test, trial
+from keras_dml.primitives import pointwise
 from keras_dml.runtime import errors, queues
-from keras_dml.runtime.native import aten
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
 
@@ -33,7 +32,7 @@ def train(device, name):
     """Two models, as the CPU trains them, by the executor of this name. Gives the warnings."""
 
     def history(device):
-        trainers = [Trainer(device).record(executor=tiered.executor) for _ in range(2)]
+        trainers = [Trainer(device).record(executor=tiered.compile) for _ in range(2)]
         losses = [trainer() for _ in range(3) for trainer in trainers]
         assert device == "cpu" or {each.run.executable.name for each in trainers} == {name}
         return [*losses, *trainers[0].weights, trainers[1].weights[0].grad]
@@ -45,8 +44,8 @@ def train(device, name):
 
 
 def mistranslate(monkeypatch, change):
-    original = operators.TRANSLATIONS[aten.add.out]
-    monkeypatch.setitem(operators.TRANSLATIONS, aten.add.out, lambda *args: change(original(*args)))
+    original = pointwise.add.directml
+    monkeypatch.setitem(vars(pointwise.add), "directml", lambda *args: change(original(*args)))
 
 
 def unknown_binary(monkeypatch, device):
@@ -71,16 +70,15 @@ def removed_directml_device(monkeypatch, device):
 
 
 def no_room(monkeypatch, device):
-    def allocate(self, size):
+    def allocate(size):
         raise errors.out_of_memory(size, device)
 
-    queues.of(device)
-    monkeypatch.setattr(queues.Queue, "allocate", allocate)
+    monkeypatch.setattr(queues.of(device), "allocate", allocate)
     return "its arena does not fit"
 
 
 def failed_self_test(monkeypatch, device):
-    monkeypatch.setitem(self_test._faults, (device, CommandList), "their self-test failed")
+    monkeypatch.setitem(self_test._faults, (device, COMMAND_LIST.name), "their self-test failed")
     return "their self-test failed"
 
 
@@ -103,12 +101,12 @@ def test_it_steps_down_and_says_so_once(fault, device, monkeypatch):
 @pytest.mark.filterwarnings("ignore:keras-dml replays")
 def test_a_fault_in_one_list_leaves_the_others_right(device, monkeypatch):
     def history(device):
-        earlier = Trainer(device).record(executor=tiered.executor)
+        earlier = Trainer(device).record(executor=tiered.compile)
         seen = [earlier(), earlier()]
         with monkeypatch.context() as patch:
             removed_directml_device(patch, device)
-            seen.append(Trainer(device).record(executor=tiered.executor)())
-        later = Trainer(device).record(executor=tiered.executor)
+            seen.append(Trainer(device).record(executor=tiered.compile)())
+        later = Trainer(device).record(executor=tiered.compile)
         seen += [earlier.weights[0].grad, earlier(), earlier(), later(), later()]
         assert device == "cpu" or later.run.executable.name == "command list"
         return seen
@@ -116,10 +114,18 @@ def test_a_fault_in_one_list_leaves_the_others_right(device, monkeypatch):
     assert_like_the_cpu(history, device)
 
 
+def test_a_faulty_pass_is_done_without(device, monkeypatch):
+    faulty = {"passes": (lambda graph: graph._replace(instructions=graph.instructions[::-1]),)}
+    monkeypatch.setitem(tiered._CHOICES, "auto", [COMMAND_LIST._replace(**faulty)])
+    monkeypatch.setattr(tiered, "PYTHON", PYTHON._replace(**faulty))
+    (message,) = train(device, "python")
+    assert "a fault of keras-dml's" in message
+
+
 def test_insisting_gives_an_error_and_changes_nothing(device, monkeypatch):
     monkeypatch.setenv(tiered.VARIABLE, ' "Command List" ')
     wrong_numbers(monkeypatch, device)
-    trainer = Trainer(device).record(executor=tiered.executor)
+    trainer = Trainer(device).record(executor=tiered.compile)
     before = [x.detach().cpu() for x in trainer.weights]
     with pytest.raises(RuntimeError, match=r"command-list, but the list gave other numbers.* Unset it"):
         trainer()
@@ -249,6 +255,6 @@ class TestTheSelfTest:
 
     def test_it_notices_lists_that_overtake_eager_work(self, device, monkeypatch):
         queue = queues.of(device)
-        monkeypatch.setattr(queue, "_flushed", (queue._flushed[1] * 1, queue._flushed[1]))  # No upload.
+        monkeypatch.setattr(queue, "_flush", lambda: None)
         with pytest.raises(Refused, match="wrong numbers"):
             self_test.examine(device)

@@ -21,7 +21,7 @@ def test_this_is_not_the_software_adapter():
 def test_cached_verdicts_hold_for_one_driver_and_one_vkd3d(device):
     name = adapters.names()[device.index]
     assert re.search(r"vkd3d \d+\.\d+ on Vulkan driver \w", name)
-    assert all(each in str(autotune.circumstances(device)) for each in (name, dxcore.facts(name).driver))
+    assert all(each in str(autotune.tuning_key(device)) for each in (name, dxcore.facts(name).driver))
 
 
 def test_timestamps():

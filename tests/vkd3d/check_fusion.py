@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from keras_dml.executors import autotune
-from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import self_test
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import models, programs
 from tests.compiler.fusion.comparing import always, check
-from tests.compiler.fusion.test_products import tiles, whole
+from tests.compiler.fusion.test_matmuls import tiles, whole
 from tests.training import assert_close
 
 
-@pytest.mark.parametrize("kind", [CommandList, FusedList], ids=lambda kind: kind.__name__)
-def test_the_self_test(kind, device):
-    self_test.require(device, kind)
+@pytest.mark.parametrize("tier", [COMMAND_LIST, FUSED_LIST], ids=lambda tier: tier.name)
+def test_the_self_test(tier, device):
+    self_test.require(device, tier)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -31,7 +31,7 @@ def test_random_programs(seed, device):
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training(name, monkeypatch):
-    monkeypatch.setattr(autotune.Stopwatch, "__call__", staticmethod(always(0)))  # Our products, and not DirectML's.
+    monkeypatch.setattr(autotune.Autotuner, "choose", staticmethod(always(0)))  # Our products, and not DirectML's.
     (actual, executors), (expected, _) = (models.train(name, each, monkeypatch) for each in ("fused", "python"))
     assert executors == {"fused list"}
     assert_close(actual, expected, 1e-5)
@@ -44,4 +44,4 @@ def test_our_products(number, tile, dtype, device):
         return [a @ b, torch.conv2d(x, weight, padding=1).relu()]
 
     given = (whole(device, *x, dtype=dtype) for x in [(170, 157), (157, 172), (2, 5, 13, 14), (130, 5, 3, 3)])
-    assert tiles(check(products, *given, judge=always(number))) == [tile] * 2
+    assert tiles(check(products, *given, choose=always(number))) == [tile] * 2

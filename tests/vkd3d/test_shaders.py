@@ -2,10 +2,10 @@
 
 import pytest
 
-from keras_dml import kernels
+from keras_dml.kernels.codegen.loops import generate
 from keras_dml.kernels.dxil import bitcode
 from tests.compiler.fusion.comparing import always, fused
-from tests.compiler.fusion.test_products import tiles, whole
+from tests.compiler.fusion.test_matmuls import tiles, whole
 
 
 @pytest.mark.parametrize("tile", range(3))
@@ -14,6 +14,6 @@ def test_no_phi_of_a_product_names_itself(tile, device, monkeypatch):
     code, write = [], bitcode.Module.write
     monkeypatch.setattr(bitcode.Module, "write", lambda self, given: code.extend(self.code) or write(self, given))
     for each in recording.executable.graph.instructions:
-        kernels.generate(each.op.program)
+        generate(each.op.program)
     phis = [(result, operands) for result, kind, operands in code if kind == bitcode.PHI]
     assert tiles(recording) and phis and not any(x is result for result, operands in phis for x in operands)

@@ -1,1 +1,36 @@
-"""Each pass is a function from a graph to a new graph that computes the same. None changes its argument."""
+"""The passes. Each is a function from a graph to a new graph that computes the same, and changes no argument.
+
+`executors.tiers` puts them in order. Its `autotune`, which needs an adapter to time on, is the only one not here.
+"""
+
+from collections.abc import Callable
+
+from keras_dml.compiler.graph import Graph
+from keras_dml.compiler.passes.expansion import expand, expand_unfusable
+from keras_dml.compiler.passes.fusion.decompositions import decompose
+from keras_dml.compiler.passes.fusion.horizontal import batch_kernels
+from keras_dml.compiler.passes.fusion.inlining import fuse
+from keras_dml.compiler.passes.overlap import send_early
+from keras_dml.compiler.passes.simplify import (
+    cse,
+    eliminate_copies,
+    eliminate_dead_code,
+    fold_constants,
+    merge_aliases,
+    store_directly,
+)
+
+__all__ = [
+    "SIMPLIFY",
+    "Pass",
+    "batch_kernels",
+    "decompose",
+    "eliminate_dead_code",
+    "expand",
+    "expand_unfusable",
+    "fuse",
+    "merge_aliases",
+]
+
+Pass = Callable[[Graph], Graph]
+SIMPLIFY = (eliminate_dead_code, eliminate_copies, fold_constants, cse, eliminate_dead_code, store_directly, send_early)

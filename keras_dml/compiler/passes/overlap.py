@@ -1,11 +1,12 @@
 """Sends each bucket of gradients as soon as it can be filled, so that it travels while the backward pass goes on."""
 
-from keras_dml.compiler.graph import Graph, Instruction, Role
+from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.simplify import scope
+from keras_dml.operands import Role
 
 
 def send_early(graph: Graph) -> Graph:
-    """A send moves up with the run of instructions before it that serve nothing else."""
+    """Move each send up, with the run of instructions before it that serve nothing else."""
     if not any(each.is_on_host for each in graph.instructions):
         return graph
     last = graph.last_uses()

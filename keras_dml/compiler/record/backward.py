@@ -13,10 +13,12 @@ from torch import Tensor
 
 from keras_dml import layout, torch_compat
 from keras_dml.compiler.executable import Executable, Executor
-from keras_dml.compiler.graph import COPY, Buffer, Graph, Instruction, Operand, Role
+from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.gradients import GradientEffects, Owner, resolve
 from keras_dml.compiler.record.recording import Attempt, Output, Recording, add_outputs, distinct, fill
+from keras_dml.operands import Buffer, Operand, Role
+from keras_dml.primitives import movement
 from keras_dml.runtime import native
 from keras_dml.tensors import buffers, memory, wrappers
 from keras_dml.tensors.autograd_graph import leaves_of, needs_formula, nodes_after
@@ -123,13 +125,10 @@ def _parted(forward: Graph, backward: Graph, checks: list[Operand]) -> tuple[Gra
     decisive = _sources(forward.instructions, forward.outputs)
     rewound = [x for x in made if x in decisive and x.role is Role.STATE]
     results = {x.buffer for x in forward.outputs}  # The user may write to these, so the backward pass has copies.
-    copies = {
-        x: dataclasses.replace(x, role=Role.TEMPORARY, tensor=None)
-        for x in (*kept, *rewound)
-        if x not in kept or x in results
-    }
+    copies = {x: x.temporary() for x in (*kept, *rewound) if x not in kept or x in results}
     before, after = (
-        [Instruction(COPY, (x.flat, copies[x].flat), {}) for x in side if x in copies] for side in (rewound, kept)
+        [Instruction(movement.copy, (x.flat,), (copies[x].flat,)) for x in side if x in copies]
+        for side in (rewound, kept)
     )
     extra = [copies.get(x, x).flat for x in (*kept, *rewound)]
     names = {x: dataclasses.replace(x, role=Role.INPUT) for x in kept}

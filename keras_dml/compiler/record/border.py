@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from keras_dml import layout, torch_compat
-from keras_dml.compiler.graph import Buffer, Role
 from keras_dml.compiler.record.tape import Tape
+from keras_dml.operands import Buffer, Role
 from keras_dml.tensors.wrappers import OffsetView
 
 # A window's own attributes, and one that Keras's activations set and only its TensorFlow backend reads.

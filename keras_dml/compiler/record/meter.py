@@ -1,7 +1,8 @@
 """Measures the memory that some code needs, whichever allocator the adapter has."""
 
-from keras_dml.compiler.graph import Instruction, Role
+from keras_dml.compiler.graph import Instruction
 from keras_dml.compiler.record.tape import Tape
+from keras_dml.operands import Role
 
 
 class Meter(Tape):

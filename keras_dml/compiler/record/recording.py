@@ -15,7 +15,7 @@ from torch import Tensor
 
 from keras_dml import torch_compat
 from keras_dml.compiler.executable import Executable, Executor
-from keras_dml.compiler.graph import Graph, Operand
+from keras_dml.compiler.graph import Graph
 from keras_dml.compiler.record import border, tracing
 from keras_dml.compiler.record.gradients import (
     GradientEffects,
@@ -29,6 +29,7 @@ from keras_dml.compiler.record.gradients import (
 from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT, Tape
 from keras_dml.compiler.verifier import InvalidGraph
 from keras_dml.d3d12 import Refused, Region
+from keras_dml.operands import Operand
 from keras_dml.runtime import native
 from keras_dml.tensors import checks, draws, dtypes, rebinding, sharing
 from keras_dml.tensors.wrappers import OffsetView

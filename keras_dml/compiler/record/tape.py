@@ -2,17 +2,21 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from keras_dml import layout, reporting, torch_compat
-from keras_dml.compiler.graph import ALLOCATE, COPY, Buffer, Instruction, Operand, Role
+from keras_dml.compiler.evaluation import kernel_arguments
+from keras_dml.compiler.graph import Instruction, operands
 from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.gradients import GradientLog
 from keras_dml.dispatch import fallback
+from keras_dml.operands import Buffer, Operand, Role
+from keras_dml.primitives import movement, pointwise
+from keras_dml.primitives.base import BY_KERNEL, BY_NAME, Primitive, TensorView
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, checks, constants, draws, memory, wrappers
@@ -20,7 +24,6 @@ from keras_dml.tensors.wrappers import OffsetView
 from keras_dml.torch_compat import OpOverload
 
 WRITES_AN_ARGUMENT = "it writes to one of its arguments"
-_where = native.primitive(aten.where.self)
 
 
 class Tape:
@@ -144,50 +147,78 @@ class Tape:
 
     def run(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
         args, kwargs = fallback.each(tracing.unwrapped, (args, kwargs))
-        target: Any = args[1] if op is COPY else kwargs.get("out") if op.namespace == "aten" else None
-        if not checks.is_ungated() and self._is_state(target) and (gate := self.gate(target.device)) is not None:
-            return self._run_gated(op, args, kwargs, target, gate)
+        primitive = BY_KERNEL[op]
+        given, outs = (
+            (args[:1], args[1:2]) if primitive is movement.copy else (args, [*map(kwargs.get, primitive.out_names)])
+        )
+        is_gated = len(outs) == 1 and not primitive.is_on_host and not checks.is_ungated() and self._is_state(outs[0])
+        if is_gated and (gate := self.gate(outs[0].device)) is not None:
+            return self._run_gated(primitive, given, outs[0], gate)
         returned = tracing.run_untraced(op, args, kwargs)
-        if op is aten._reshape_alias.default:
+        if primitive is movement.restride:
             self.on_view(returned, args[0])
-        elif op is ALLOCATE:
+        elif primitive is movement.empty:
             self._new(returned, Role.TEMPORARY)
         else:
-            named = fallback.each(lambda x: self.operand(x) if isinstance(x, Tensor) else x, (args, kwargs))
-            made: Sequence[Tensor] = (
-                () if op is COPY or torch_compat.schema(op).is_mutable else fallback.tensors(returned)
-            )
-            results = tuple(None if self.has_touched(x) else self._new(x, Role.TEMPORARY) for x in made)
-            self._append(Instruction(op, named[0], named[1], results))
+            reads = self._operands(given)
+            writes = self._operands(tuple(outs)) or (self._new(fallback.tensors(returned)[0], Role.TEMPORARY),)
+            self._append(Instruction(primitive, reads, writes))
         return returned
 
-    def _is_state(self, x: Tensor | None) -> bool:
-        return x is not None and self.operand(x).buffer.role is Role.STATE
+    def run_expansion(self, name: str, args: tuple, kwargs: dict) -> Tensor:
+        """Run a primitive that is made of others. It becomes one instruction, unless its parts have other effects."""
+        primitive = BY_NAME[name]
+        assert primitive.expansion
+        if any(isinstance(tracing.unwrapped(x), wrappers.Wrapper) for x in args):
+            return primitive.expansion(*args, **kwargs)
+        given = self._operands(args)
+        self._require_data(operands(given))
+        start = len(self.instructions)
+        result = primitive.expansion(*args, **kwargs)
+        if (parts := tuple(self.instructions[start:])) and not isinstance(result, wrappers.Wrapper):
+            whole = Instruction(primitive, given, self._operands((kwargs.get("out", result),)), parts)
+            if _is_closed(whole):
+                self.instructions[start:] = [whole]
+        return result
 
-    def _run_gated(self, op: OpOverload, args: tuple, kwargs: dict, target: Tensor, gate: Tensor) -> Tensor:
-        """The operator writes to a temporary, which the target gets only if the gate is open."""
+    def _operands(self, value: Any) -> Any:
+        """Arguments with an operand in place of each tensor."""
+        if isinstance(value, TensorView):
+            return Operand(self._operands(value.root).buffer, *value[1:])
+        if isinstance(value, Tensor):
+            return self.operand(tracing.unwrapped(value))
+        return type(value)(map(self._operands, value)) if type(value) in (list, tuple) else value
+
+    def _is_state(self, x: Tensor) -> bool:
+        return self.operand(x).buffer.role is Role.STATE
+
+    def _run_gated(self, primitive: Primitive, given: tuple, target: Tensor, gate: Tensor) -> Tensor:
+        """Run a primitive into a temporary, which the target gets only if the gate is open."""
         new = buffers.allocate(target.shape, target.stride(), target.dtype, target.device)
-        if op is COPY:
-            self.run(op, (args[0], new), kwargs)
-        else:
-            self.run(op, args, {**kwargs, "out": new})
+        args, kwargs = kernel_arguments(primitive, given, [new])
+        primitive(*args, **kwargs)
         sizes, (steps,) = layout.coalesce(new.shape, [new.stride()], layout.memory_order(new.shape, new.stride()))
         old = buffers.restride(target, sizes, steps)
-        chosen = _where(buffers.restride(gate, sizes, (0,) * len(sizes)), buffers.restride(new, sizes, steps), old)
+        chosen = pointwise.where(
+            buffers.restride(gate, sizes, (0,) * len(sizes)), buffers.restride(new, sizes, steps), old
+        )
         checks.ungated(lambda: memory.copy(old, chosen))
         return target
 
     def _append(self, instruction: Instruction) -> None:
         if self._windows and not self._windows.keys().isdisjoint(instruction.buffers):
             self.refuse(f"{WRITES_AN_ARGUMENT}, or reads past its ends")
-        for buffer, _, _ in instruction.reads:
-            if buffer.role is Role.TEMPORARY and buffer not in self._written:  # As `torch.empty` leaves it.
-                options = {"dtype": buffer.dtype, "device": buffer.device}
-                self._append(Instruction(ALLOCATE, ((buffer.size,), (1,)), options, (buffer.flat,)))
+        self._require_data(instruction.reads)
         self.instructions.append(instruction)
         self._written.update(operand.buffer for operand in instruction.writes)
         if any(operand.buffer in self._varying for operand in instruction.reads):
             self._varying.update(operand.buffer for operand in instruction.writes)
+
+    def _require_data(self, reads: Iterable[Operand]) -> None:
+        """Note the buffers that are read as `torch.empty` has left them."""
+        for buffer in (x.buffer for x in reads):
+            if buffer.role is Role.TEMPORARY and buffer not in self._written:
+                self._append(Instruction(movement.empty, (), (buffer.flat,)))
 
     def uploaded(self, tensor: Tensor) -> None:
         """What comes from the host is a constant, but the step may go on to write over it."""
@@ -226,6 +257,15 @@ class Tape:
         if self.operand(tracing.unwrapped(tensor)).buffer in self._varying:
             layer = fallback.current_layer()
             self._refuse_here(f"{f'layer {layer}' if layer else 'it'} reads a value back to the host")
+
+
+def _is_closed(each: Instruction) -> bool:
+    """Whether an expansion reads only its arguments and constants, and changes only its result and its temporaries."""
+    given = {x.buffer for x in each.reads}
+    read = {x.buffer for part in each.expansion for x in part.reads if not x.buffer.is_constant}
+    written = {x.buffer for part in each.expansion for x in part.writes}
+    is_contained = given.isdisjoint(written) and all(x.role is Role.TEMPORARY for x in written)
+    return is_contained and read <= given | written and each.writes[0].buffer in written
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from keras_dml.d3d12 import Region
 from keras_dml.d3d12.queues import Memory, Queue
 from keras_dml.engines.base import LOCK
 from keras_dml.executors.command_list import packing
-from keras_dml.executors.command_list.schedule import Block
+from keras_dml.executors.command_list.schedule import MemoryBlock
 from keras_dml.runtime import native, pool, recovery, usage
 
 # A plan that needs no more has parts of its own: it neither keeps a large one alive, nor disturbs what lies in one.
@@ -28,11 +28,13 @@ class Part:
 
 
 class Tenant(Protocol):
+    """A plan that has places in an arena."""
+
     def evict(self) -> bool:
         """Let go of all parts, and say whether there were any."""
 
 
-class Results(Protocol):
+class PendingResults(Protocol):
     """What a run has left in some parts, for as long as anything may read it."""
 
     parts: set[Part]
@@ -41,11 +43,13 @@ class Results(Protocol):
 
 
 class Arena:
+    """An adapter's parts, with the plans that use them."""
+
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._parts: weak.Set[Part] = weak.Set()
         self.tenants: weak.Set[Tenant] = weak.Set()
-        self.results: weak.Set[Results] = weak.Set()
+        self.results: weak.Set[PendingResults] = weak.Set()
         self._large = min((usage.measure(queue.device.index)["budget"] or 8 * _LARGE) // 8, _LARGE)
         recovery.reclaimers[queue.device] = self.release
 
@@ -53,8 +57,8 @@ class Arena:
     def bytes(self) -> int:
         return sum(part.memory.region.size for part in self._parts)
 
-    def place(self, lives: Mapping[Block, tuple[int, int]]) -> dict[Block, tuple[Part, Region]]:
-        items = [packing.Item(block.size, *life) for block, life in lives.items()]
+    def place(self, lives: Mapping[MemoryBlock, tuple[int, int]]) -> dict[MemoryBlock, tuple[Part, Region]]:
+        items = [packing.Lifetime(block.size, *life) for block, life in lives.items()]
         is_private = packing.peak(items) <= _PRIVATE
         parts = [] if is_private else sorted(self._parts, key=lambda part: -part.memory.region.size)
         places, new_parts = packing.pack(items, [part.memory.region.size for part in parts])
@@ -68,7 +72,7 @@ class Arena:
         }
 
     def clear(self, parts: set[Part]) -> None:
-        """Before these are written to."""
+        """Copy out the results that lie in these parts, which are about to be written to."""
         for results in list(self.results):
             if not parts.isdisjoint(results.parts):
                 results.save()
@@ -83,7 +87,7 @@ class Arena:
             self._queue.release_dead(wait=True)
 
     def make_room(self) -> None:
-        """Before a step runs without the arena, a large one is released: not every allocator says when it is full."""
+        """Release a large arena before a step runs without it: not every allocator says when it is full."""
         if self.bytes > self._large:
             self.release()
         else:

@@ -1,4 +1,4 @@
-"""The executor: it places a schedule in the arena, records it, and for each call binds new inputs and outputs."""
+"""The command lists' executor: it places a schedule in the arena, records it, and binds each call's tensors."""
 
 import contextlib
 import functools
@@ -7,30 +7,28 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from keras_dml import engines, profiling
-from keras_dml.compiler.graph import Graph, Instruction, Operand, substitute
-from keras_dml.compiler.passes import fusion
-from keras_dml.compiler.passes.fusion.rivals import Judge
-from keras_dml.compiler.verifier import verify
+from keras_dml.compiler import evaluation
+from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.d3d12 import Refused, Region, com
 from keras_dml.d3d12.commands import Commands, Dispatch
 from keras_dml.engines.base import LOCK
-from keras_dml.executors import autotune
-from keras_dml.executors.command_list import arena, packing, plans, schedule
+from keras_dml.executors.command_list import arena, packing, schedule
 from keras_dml.executors.command_list.lazy_outputs import LazyOutputs
-from keras_dml.executors.command_list.schedule import Schedule, Step, Use
+from keras_dml.executors.command_list.schedule import Access, Launch, Schedule
+from keras_dml.operands import Operand
 from keras_dml.runtime import native, queues, recovery
 from keras_dml.tensors import buffers
 
 
 class Aliased(Refused):
-    """A list works on copies of its inputs, so it cannot serve a call in which one changes through another name."""
+    """A call has an input that changes through another name. A list works on copies, and so cannot serve it."""
 
 
 class CommandList:
-    """If a call raises, nothing of the step has run, unless another worker is at fault."""
+    """An executor that submits recorded lists. If a call raises, nothing has run, unless another worker is at fault."""
 
     name = "command list"
-    _placed: "_Placed | None" = None
+    _placed: "_PlacedSchedule | None" = None
 
     def __init__(self, graph: Graph, is_generic: bool = False) -> None:
         self.graph, self.device = graph, graph.device()
@@ -39,11 +37,11 @@ class CommandList:
             self.schedule = Schedule(graph, self._queue, is_generic)
             self._arena = arena.of(self._queue)
             self._arena.tenants.add(self)
-        self._waves = self.schedule.waves()
-        steps, lives = self.schedule.steps, self.schedule.lives(self._waves)
-        self.costs = len(steps), packing.peak([packing.Item(block.size, *life) for block, life in lives.items()])
+        self._groups = self.schedule.barrier_groups()
+        launches, lives = self.schedule.launches, self.schedule.lives(self._groups)
+        self.costs = len(launches), packing.peak([packing.Lifetime(block.size, *life) for block, life in lives.items()])
         self._state = {x.home[:2] for x in self.schedule.blocks.values() if x.home}
-        self._written = {x.block.home[:2] for step in steps for x in step.writes if x.block.home}
+        self._written = {x.block.home[:2] for launch in launches for x in launch.writes if x.block.home}
 
     def evict(self) -> bool:
         placed, self._placed = self._placed, None
@@ -58,13 +56,16 @@ class CommandList:
             regions += map(engines.current().region, made.values())
             placed = self._place()
             left = LazyOutputs(self._queue, placed.left, placed.left_parts)
-            outputs = [x.of(made[x.buffer]) if x.buffer in made else left.tensor(x) for x in self.graph.outputs]
+            outputs = [
+                evaluation.view(x, made[x.buffer], is_new=True) if x.buffer in made else left.tensor(x)
+                for x in self.graph.outputs
+            ]
             self._arena.results.add(left)
             placed.run(regions)
             return outputs
 
-    def _place(self) -> "_Placed":
-        placed = self._placed = self._placed or _Placed(self._arena, self.schedule, self._waves)
+    def _place(self) -> "_PlacedSchedule":
+        placed = self._placed = self._placed or _PlacedSchedule(self._arena, self.schedule, self._groups)
         self._arena.clear(placed.parts)
         return placed
 
@@ -78,6 +79,7 @@ class CommandList:
             return min(times)
 
     def find(self, inputs: Sequence[Tensor]) -> list[Region]:
+        """Where the inputs are, unless they are `Aliased`."""
         regions = list(map(engines.current().region, inputs))
         homes = [region[:2] for region in regions]
         if not self._written.isdisjoint(homes) or any(
@@ -87,48 +89,37 @@ class CommandList:
         return regions
 
 
-class FusedList(CommandList):
-    """The same, with shaders of our own in place of most of DirectML's operators."""
-
-    name = "fused list"
-
-    def __init__(self, graph: Graph, judge: Judge | None = None) -> None:
-        with LOCK, native.raw_mode():
-            stopwatch = autotune.Stopwatch(graph.device(), CommandList)
-            fuse = functools.partial(fusion.fuse, judge=judge or stopwatch)
-            fused = fuse(graph) if judge else plans.cached(graph, stopwatch.circumstances, fuse)
-        super().__init__(verify(fused))
-
-
-class _Placed:
+class _PlacedSchedule:
     """A schedule with addresses."""
 
-    def __init__(self, home: arena.Arena, plan: Schedule, waves: list[list[Step]]) -> None:
-        self._queue, places = plan.queue, home.place(plan.lives(waves))
-        self._steps = [step for wave in waves for step in wave]
-        self._transfers = [(number, *step.transfer) for number, step in enumerate(self._steps) if step.transfer]
+    def __init__(self, home: arena.Arena, plan: Schedule, barrier_groups: list[list[Launch]]) -> None:
+        self._queue, places = plan.queue, home.place(plan.lives(barrier_groups))
+        self._launches = [launch for group in barrier_groups for launch in group]
+        self._transfers = [
+            (number, *launch.transfer) for number, launch in enumerate(self._launches) if launch.transfer
+        ]
         self.parts = {part for part, _ in places.values()}
         self.left = {x: places[plan.blocks[x]][1] for x in plan.left}
         self.left_parts = {places[plan.blocks[x]][0] for x in plan.left}
 
-        def region(use: Use | None) -> Region | None:
+        def region(use: Access | None) -> Region | None:
             return use and (use.block.home or places[use.block][1]).part(use.offset, use.size)
 
-        def dispatch(step: Step) -> Dispatch:
-            inputs, outputs = [*map(region, step.inputs)], [*map(region, step.outputs)]
-            if step.transfer:  # It has one side, which stands in for the other until a call gives that.
+        def dispatch(launch: Launch) -> Dispatch:
+            inputs, outputs = [*map(region, launch.inputs)], [*map(region, launch.outputs)]
+            if launch.transfer:  # It has one side, which stands in for the other until a call gives that.
                 inputs = outputs = inputs or outputs
-            return Dispatch(step.kernel, inputs, outputs, region(step.temporary))
+            return Dispatch(launch.kernel, inputs, outputs, region(launch.temporary))
 
-        cut = schedule.submissions(waves, plan.pauses)
-        self._submissions = [[[*map(dispatch, wave)] for wave in each] for each in cut]
+        cut = schedule.submissions(barrier_groups, plan.pauses)
+        self._submissions = [[[*map(dispatch, group)] for group in each] for each in cut]
         self._pauses = {count: functools.partial(_on_host, work) for count, work in plan.pauses.items()}
         self._turns = [Commands(self._queue, self._submissions)]
         self._timed: Commands | None = None
         self._runs = 0
 
     def _next(self) -> Commands:
-        """From the second run, two copies take turns, so that the next step is in the queue before this one ends."""
+        """The lists to submit. Two copies take turns, so that the next step is in the queue before this one ends."""
         self._runs += 1
         if self._runs == 2:
             with contextlib.suppress(com.ComError):
@@ -151,13 +142,13 @@ class _Placed:
         commands.run(rebound, self._pauses)
         if is_timed:
             with contextlib.suppress(com.ComError):  # The step has run, so this call must not fail.
-                timed = zip(self._steps, commands.seconds(), strict=True)
+                timed = zip(self._launches, commands.seconds(), strict=True)
                 profiling.add((x.label[0], _shapes(x.label[1]), x.bytes, seconds) for x, seconds in timed)
 
 
 def _on_host(instructions: Sequence[Instruction]) -> None:
     for each in instructions:
-        native.execute(each.op, *substitute(lambda x: x.of(x.buffer.tensor), (each.args, each.kwargs)))  # type: ignore[arg-type]
+        evaluation.evaluate(each, {})
 
 
 def _shapes(operands: Sequence[Operand]) -> str:

@@ -20,18 +20,22 @@ _SINGLY, _SHELF = 2048, 16 << 20
 Size = TypeVar("Size", int, np.ndarray)
 
 
-class Item(NamedTuple):
+class Lifetime(NamedTuple):
+    """An item to be placed: its bytes, and the first and the last moment at which it is alive."""
+
     size: int
     first: int
     last: int
 
 
 class Packing(NamedTuple):
+    """Where the items go."""
+
     places: list[tuple[int, int]]  # For each item, its part and its offset.
     new_parts: list[int]  # Their sizes. They are numbered after the parts that there were.
 
 
-def peak(items: Sequence[Item]) -> int:
+def peak(items: Sequence[Lifetime]) -> int:
     """The most bytes that are alive at once, and so the least that any packing needs."""
     changes: collections.Counter[int] = collections.Counter()
     for size, first, last in items:
@@ -40,11 +44,11 @@ def peak(items: Sequence[Item]) -> int:
     return max(itertools.accumulate(changes[at] for at in sorted(changes)), default=0)
 
 
-def pack(items: Sequence[Item], parts: Sequence[int] = ()) -> Packing:
+def pack(items: Sequence[Lifetime], parts: Sequence[int] = ()) -> Packing:
     order = sorted(range(len(items)), key=lambda at: -items[at].size)
     shelves = [{at: 0} for at in order[:_SINGLY]] + _shelved(items, order[_SINGLY:])
     wholes = [
-        Item(
+        Lifetime(
             max(offset + items[at].size for at, offset in shelf.items()),
             min(items[at].first for at in shelf),
             max(items[at].last for at in shelf),
@@ -62,7 +66,7 @@ def _aligned(size: Size) -> Size:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _shelved(items: Sequence[Item], chosen: Sequence[int]) -> list[dict[int, int]]:
+def _shelved(items: Sequence[Lifetime], chosen: Sequence[int]) -> list[dict[int, int]]:
     """Each shelf's items, with their offsets in it. An item takes the slot of one that has died."""
     shelves: dict[tuple[int, int], dict[int, int]] = collections.defaultdict(dict)
     slots: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)  # By size: when each is free, and which.
@@ -76,7 +80,7 @@ def _shelved(items: Sequence[Item], chosen: Sequence[int]) -> list[dict[int, int
     return list(shelves.values())
 
 
-def _largest_first(items: Sequence[Item], parts: Sequence[int]) -> Packing:
+def _largest_first(items: Sequence[Lifetime], parts: Sequence[int]) -> Packing:
     """Part n has the addresses from n << 32. What lies between two parts is an item that never dies."""
     rows = np.empty((4, 2 * len(items) + len(parts) + 1), np.int64)  # Starts, ends, firsts and lasts.
     count, places = 0, [(0, 0)] * len(items)

@@ -4,10 +4,12 @@ import sys
 import time
 from collections.abc import Iterable
 
-from keras_dml import kernels, weak
+from keras_dml import caches, weak
 from keras_dml.d3d12 import pipelines
 from keras_dml.d3d12.pipelines import Pipeline
 from keras_dml.d3d12.queues import Queue
+from keras_dml.executors.validation import verdicts
+from keras_dml.kernels.codegen.loops import generate
 from keras_dml.kernels.dxil import container
 from keras_dml.kernels.ir.program import Program
 
@@ -37,7 +39,15 @@ def compile(queue: Queue, programs: Iterable[Program]) -> dict[Program, Pipeline
     return found
 
 
+def _shader(program: Program) -> bytes:
+    """A program's DXIL, from the cache if it can be. It is the same for every adapter."""
+    key = verdicts.compiler_digest(), str(program)
+    if (code := caches.read("shaders", key)) is None:
+        caches.write("shaders", key, code := generate(program))
+    return code
+
+
 def _pipeline(queue: Queue, program: Program) -> Pipeline:
     sizes = [4] * len(program.inputs) + [x.itemsize for x in program.outputs]
     signature = container.pack({b"RTS0": pipelines.signature_part(len(sizes))})
-    return Pipeline(queue, kernels.dxil_of(program), signature, sizes, program.grid)
+    return Pipeline(queue, _shader(program), signature, sizes, program.grid)

@@ -1,19 +1,21 @@
-"""A graph as kernels over blocks of memory, in waves that need no barrier, and cut into short submissions."""
+"""A graph as kernels over blocks of memory, in groups that need no barrier, and cut into short submissions."""
 
 import dataclasses
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from keras_dml import engines
-from keras_dml.compiler.graph import ALLOCATE, Buffer, Graph, Instruction, Operand, Role
-from keras_dml.compiler.passes.simplify import overwritable
+from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.d3d12 import Refused, Region
 from keras_dml.d3d12.commands import Kernel
 from keras_dml.d3d12.queues import Queue
-from keras_dml.executors.command_list import operators, programs
+from keras_dml.executors.command_list import programs
 from keras_dml.executors.validation import meta_commands, verdicts
 from keras_dml.executors.validation.verdicts import Way
-from keras_dml.kernels.ir.program import Fused
+from keras_dml.kernels.ir.program import FusedKernel
+from keras_dml.operands import Buffer, Operand, Role
+from keras_dml.primitives import directml, movement
+from keras_dml.primitives.directml import DirectMLCall
 from keras_dml.runtime import queues
 
 # What a slow GPU takes, in seconds, for a dispatch, a byte and a multiplication. Between two submissions the desktop
@@ -24,17 +26,17 @@ _SMALL = 256 << 10  # Writing over a buffer of this many bytes saves too little 
 
 
 @dataclasses.dataclass(eq=False)
-class Block:
-    """Memory. One with no home gets a place in the arena."""
+class MemoryBlock:
+    """Memory for one buffer or more. One with no home gets a place in the arena."""
 
     size: int
     home: Region | None = None
 
 
-class Use(NamedTuple):
+class Access(NamedTuple):
     """Some bytes of a block."""
 
-    block: Block
+    block: MemoryBlock
     size: int
     offset: int = 0
 
@@ -46,21 +48,23 @@ class Transfer(NamedTuple):
     inward: bool
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
+    """One dispatch of a kernel, on blocks that have no addresses yet."""
+
     kernel: Kernel
-    inputs: Sequence[Use | None]
-    outputs: Sequence[Use]
-    temporary: Use | None
+    inputs: Sequence[Access | None]
+    outputs: Sequence[Access]
+    temporary: Access | None
     label: tuple[str, Sequence[Operand]]  # Its name and operands, for a profile.
     multiplications: int = 0
     transfer: Transfer | None = None
 
     @property
-    def reads(self) -> list[Use]:
+    def reads(self) -> list[Access]:
         return [use for use in self.inputs if use]
 
     @property
-    def writes(self) -> list[Use]:
+    def writes(self) -> list[Access]:
         return [*self.outputs, self.temporary] if self.temporary else list(self.outputs)
 
     @property
@@ -68,19 +72,34 @@ class Step(NamedTuple):
         return sum(use.size for use in (*self.reads, *self.outputs))
 
 
-def _translate(each: Instruction, is_generic: bool) -> operators.Call:
+def _translate(each: Instruction, is_generic: bool) -> DirectMLCall:
     """DirectML's operator for an instruction, without a kernel that the driver is known to get wrong."""
-    call, way = operators.translate(each), verdicts.way_for(each)
+    assert each.primitive and each.primitive.directml
+    call = each.primitive.directml(*each.args, *each.writes)
+    way = verdicts.way_for(each)
     if way not in (Way.DRIVER, Way.GENERIC):
         raise Refused(f"the driver gets one of its operators wrong ({each.name})")
     return call._replace(operator=call.operator._replace(is_generic=is_generic or way is Way.GENERIC))
 
 
+def _overwritable(each: Instruction) -> list[Buffer]:
+    """The operands' buffers that the result could be written over, if nothing needs them afterwards."""
+    if not (each.primitive and each.primitive.can_overwrite):
+        return []
+    out = each.writes[0]
+    unlike = {
+        x.buffer for x in each.reads if (x.layout, x.dtype, x.buffer.size) != (out.layout, out.dtype, out.buffer.size)
+    }
+    return [x.buffer for x in each.reads if x.buffer not in unlike]
+
+
 class Schedule:
+    """A graph's compiled kernels in their order, with the copies of its inputs and outputs."""
+
     def __init__(self, graph: Graph, queue: Queue, is_generic: bool = False) -> None:
         self.queue = queue
-        self.blocks: dict[Buffer, Block] = {}
-        self._homes: dict[tuple[int, int], Block] = {}
+        self.blocks: dict[Buffer, MemoryBlock] = {}
+        self._homes: dict[tuple[int, int], MemoryBlock] = {}
         written = {x.buffer for each in graph.instructions for x in each.writes}
         self.outputs = list(dict.fromkeys(x.buffer for x in graph.outputs[: len(graph.outputs) - graph.seldom_read]))
         self.left = list(dict.fromkeys(x.buffer for x in graph.outputs if x.buffer not in self.outputs))
@@ -90,106 +109,113 @@ class Schedule:
         outward = [(at, x) for at, x in edges if x in written]
         last |= {x: len(graph.instructions) for _, x in outward}
 
-        work = {at: x for at, x in enumerate(graph.instructions) if x.op is not ALLOCATE}
-        for_directml = {at: x for at, x in work.items() if not (isinstance(x.op, Fused) or x.is_on_host)}
+        work = {at: x for at, x in enumerate(graph.instructions) if x.op is not movement.empty}
+        for_directml = {at: x for at, x in work.items() if not (isinstance(x.op, FusedKernel) or x.is_on_host)}
         is_generic |= not meta_commands.are_allowed(queue.device)
         calls = {at: _translate(x, is_generic) for at, x in for_directml.items()}
-        pipelines = programs.compile(queue, [x.op.program for x in work.values() if isinstance(x.op, Fused)])
-        copiers = {x: operators.copier(x.bytes, rebindable=True) for _, x in (*inward, *outward)}
+        pipelines = programs.compile(queue, [x.op.program for x in work.values() if isinstance(x.op, FusedKernel)])
+        copiers = {x: directml.copier(x.bytes, rebindable=True) for _, x in (*inward, *outward)}
         kernels = queues.compiler_of(queue).compile([*(x.operator for x in calls.values()), *copiers.values()])
 
-        def transfer(at: int, buffer: Buffer, is_inward: bool) -> Step:
+        def transfer(at: int, buffer: Buffer, is_inward: bool) -> Launch:
             uses = [self._use(whole := buffer.flat)]
             sides, name = (([], uses), "input") if is_inward else ((uses, []), "output")
-            return Step(kernels[copiers[buffer]], *sides, None, (name, [whole]), 0, Transfer(at, is_inward))
+            return Launch(kernels[copiers[buffer]], *sides, None, (name, [whole]), 0, Transfer(at, is_inward))
 
-        steps = [transfer(*each, True) for each in inward]
-        self.pauses: dict[int, list[Instruction]] = {}  # What the host does, after this many steps.
+        launches = [transfer(*each, True) for each in inward]
+        self.pauses: dict[int, list[Instruction]] = {}  # What the host does, after this many launches.
         for at, each in work.items():
             if each.is_on_host:
-                self.pauses.setdefault(len(steps), []).append(each)
+                self.pauses.setdefault(len(launches), []).append(each)
                 continue
-            if not (call := calls.get(at)):
-                steps.append(self._fused(each, pipelines[each.op.program]))
+            if isinstance(each.op, FusedKernel):
+                launches.append(self._fused(each, each.op, pipelines[each.op.program]))
                 continue
+            call = calls[at]
             kernel = kernels[call.operator]
             self._overwrite(each, [x for x in each.buffers if last[x] == at])
-            temporary = Use(Block(kernel.temporary), kernel.temporary) if kernel.temporary else None
+            temporary = Access(MemoryBlock(kernel.temporary), kernel.temporary) if kernel.temporary else None
             uses = [self._use(x) if x else None for x in call.inputs], [self._use(x) for x in call.outputs]
             label = each.name, [*filter(None, call.inputs), *call.outputs]
-            steps.append(Step(kernel, *uses, temporary, label, call.multiplications))
-        self.steps = steps + [transfer(*each, False) for each in outward]
+            launches.append(Launch(kernel, *uses, temporary, label, call.multiplications))
+        self.launches = launches + [transfer(*each, False) for each in outward]
         self.changed_inputs = [at for at, x in outward if x.role is Role.INPUT]
         for buffer in self.left:
             self._block(buffer)
 
-    def _fused(self, each: Instruction, kernel: Kernel) -> Step:
+    def _fused(self, each: Instruction, op: FusedKernel, kernel: Kernel) -> Launch:
         views, count = [*each.args[0], *each.writes], len(each.args[0])
-        spans = zip(views, each.op.spans, strict=True)
-        uses = [Use(self._block(x.buffer), operators.padded(size), offset) for x, (offset, size) in spans]
+        spans = zip(views, op.spans, strict=True)
+        uses = [Access(self._block(x.buffer), directml.padded(size), offset) for x, (offset, size) in spans]
         label = each.name, sorted(views, key=lambda x: -x.elements)
-        return Step(kernel, uses[:count], uses[count:], None, label, each.op.multiplications)
+        return Launch(kernel, uses[:count], uses[count:], None, label, op.multiplications)
 
-    def _block(self, buffer: Buffer) -> Block:
+    def _block(self, buffer: Buffer) -> MemoryBlock:
         if buffer not in self.blocks:
-            block = Block(operators.padded(buffer.bytes))
+            block = MemoryBlock(directml.padded(buffer.bytes))
             if buffer.tensor is not None:  # Several buffers may be views of one allocation.
                 home = engines.current().region(buffer.tensor)
-                block = self._homes.setdefault(home[:2], Block(home.size, home))
+                block = self._homes.setdefault(home[:2], MemoryBlock(home.size, home))
             self.blocks[buffer] = block
         return self.blocks[buffer]
 
-    def _use(self, x: Operand) -> Use:
-        return Use(self._block(x.buffer), operators.reach(x))
+    def _use(self, x: Operand) -> Access:
+        return Access(self._block(x.buffer), directml.describe(x).bytes)
 
     def _overwrite(self, each: Instruction, dying: list[Buffer]) -> None:
-        """An elementwise result takes the place of an operand that dies here."""
+        """Let an elementwise result take the place of an operand that dies here."""
         result = each.writes[0]
         is_new = result.buffer not in self.blocks and result.buffer.tensor is None
         if not is_new or result.buffer.bytes <= _SMALL:
             return
-        for buffer in overwritable(each):
+        for buffer in _overwritable(each):
             if buffer in dying and buffer.tensor is None and buffer in self.blocks:
                 self.blocks[result.buffer] = self.blocks[buffer]
                 return
 
-    def waves(self) -> list[list[Step]]:
-        waves: list[list[Step]] = []
-        read: set[Block] = set()
-        written: set[Block] = set()
+    def barrier_groups(self) -> list[list[Launch]]:
+        """The launches in their order, cut wherever one must wait for the last."""
+        barrier_groups: list[list[Launch]] = []
+        read: set[MemoryBlock] = set()
+        written: set[MemoryBlock] = set()
         is_full = True
-        for number, step in enumerate(self.steps):
+        for number, launch in enumerate(self.launches):
             is_full |= number in self.pauses
-            reads, writes = {use.block for use in step.reads}, {use.block for use in step.writes}
-            is_large = step.bytes > _ALONE
+            reads, writes = {use.block for use in launch.reads}, {use.block for use in launch.writes}
+            is_large = launch.bytes > _ALONE
             if is_full or is_large or not (written.isdisjoint(reads | writes) and read.isdisjoint(writes)):
-                waves.append([])
+                barrier_groups.append([])
                 read, written = set(), set()
-            waves[-1].append(step)
+            barrier_groups[-1].append(launch)
             read |= reads
             written |= writes
-            is_full = is_large or len(waves[-1]) == 64
-        return waves
+            is_full = is_large or len(barrier_groups[-1]) == 64
+        return barrier_groups
 
-    def lives(self, waves: Sequence[Sequence[Step]]) -> dict[Block, tuple[int, int]]:
-        """The first and the last wave in which each block of the arena holds something."""
-        lives: dict[Block, tuple[int, int]] = {}
-        uses = [(at, use.block) for at, wave in enumerate(waves) for x in wave for use in (*x.reads, *x.writes)]
-        for at, block in [*uses, *((len(waves), self.blocks[buffer]) for buffer in self.left)]:
+    def lives(self, barrier_groups: Sequence[Sequence[Launch]]) -> dict[MemoryBlock, tuple[int, int]]:
+        """The first and the last barrier group in which each block of the arena holds something."""
+        lives: dict[MemoryBlock, tuple[int, int]] = {}
+        uses = [
+            (at, use.block) for at, group in enumerate(barrier_groups) for x in group for use in (*x.reads, *x.writes)
+        ]
+        for at, block in [*uses, *((len(barrier_groups), self.blocks[buffer]) for buffer in self.left)]:
             if block.home is None:
                 lives[block] = (lives.get(block, (at,))[0], at)
         return lives
 
 
-def submissions(waves: Sequence[Sequence[Step]], pauses: Container[int] = ()) -> Iterator[list[Sequence[Step]]]:
-    taken: list[Sequence[Step]] = []
+def submissions(
+    barrier_groups: Sequence[Sequence[Launch]], pauses: Container[int] = ()
+) -> Iterator[list[Sequence[Launch]]]:
+    """The barrier groups in runs that are short on a slow GPU, and that end at each pause."""
+    taken: list[Sequence[Launch]] = []
     total, count = 0.0, 0
-    for wave in waves:
-        seconds = sum(_DISPATCH + step.bytes * _BYTE + step.multiplications * _MULTIPLICATION for step in wave)
+    for group in barrier_groups:
+        seconds = sum(_DISPATCH + launch.bytes * _BYTE + launch.multiplications * _MULTIPLICATION for launch in group)
         if taken and (total + seconds > _SUBMISSION or count in pauses):
             yield taken
             taken, total = [], 0.0
-        taken.append(wave)
-        total, count = total + seconds, count + len(wave)
+        taken.append(group)
+        total, count = total + seconds, count + len(group)
     if taken:
         yield taken

@@ -1,29 +1,28 @@
 """Compares the driver's kernels with the CPU, and puts substitutes in the place of those that are wrong.
 
-A driver picks its products and convolutions by shape, so each is audited at its first use. Other primitives are
+A driver picks its matmuls and convolutions by shape, so each is audited at its first use. Other primitives are
 audited when a list and eager work disagree, and from then on if one of their kernels was wrong.
 """
 
 import collections
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from keras_dml import caches, engines, reporting, torch_compat
-from keras_dml.compiler.graph import COPY
 from keras_dml.d3d12 import Refused
 from keras_dml.dispatch import agreement, fallback
 from keras_dml.engines.base import DEVICE_TYPE, LOCK
-from keras_dml.executors.command_list.operators import TRANSLATIONS
 from keras_dml.executors.validation import crashes, meta_commands, substitutes, verdicts
-from keras_dml.executors.validation.reference import PRODUCTS, Reference
-from keras_dml.executors.validation.substitutes import Kernel
+from keras_dml.executors.validation.reference import MATMULS, Reference
+from keras_dml.executors.validation.substitutes import Substitute
 from keras_dml.executors.validation.verdicts import Signature, Way
-from keras_dml.runtime import adapters, bindings, native
+from keras_dml.primitives import movement
+from keras_dml.primitives.base import BY_KERNEL
+from keras_dml.runtime import adapters, native
 from keras_dml.torch_compat import OpOverload
 
 _KIND = "right-kernels"
@@ -35,30 +34,32 @@ _MAX_SUBSTITUTES = 512
 Key = tuple[torch.device, Signature]
 _settled: dict[Key, Way] = {}
 _tries: collections.Counter[Key] = collections.Counter()
-_substitutes: dict[tuple[Key, Way], Kernel] = {}  # The most recently used are last.
+_substitutes: dict[tuple[Key, Way], Substitute] = {}  # The most recently used are last.
 _spent = 0.0
 
 
 def install() -> None:
-    """Watch the products, and whatever else an adapter is known to get wrong."""
-    watched = set(PRODUCTS)
+    """Watch the matmuls, and whatever else an adapter is known to get wrong."""
+    watched = set(MATMULS)
     for device in (torch.device(DEVICE_TYPE, index) for index in range(adapters.device_count())):
-        watched.update(op for op in TRANSLATIONS if op.name() in verdicts.wrong_kernels(device))
-        watched.update(() if meta_commands.are_allowed(device) else meta_commands.PRIMITIVES)
+        watched.update(op for op in BY_KERNEL if op.name() in verdicts.wrong_kernels(device))
+        if not meta_commands.are_allowed(device):
+            watched.update(op for op, primitive in BY_KERNEL.items() if primitive.has_meta_command)
     native.watched.update(dict.fromkeys(watched, _run))
 
 
-def auditing_all() -> Callable[[OpOverload], Callable[..., Any]]:
-    """A `bindings.caller` for a Python replay that audits each of its kernels once, whatever that takes."""
+def auditing_all() -> native.Runner:
+    """What makes an interpreter audit each of its kernels once, whatever that takes."""
     seen: set[Key] = set()
 
     def run(op: OpOverload, args: tuple, kwargs: dict) -> Any:
-        if (key := _key(op, args, kwargs)) in seen:
+        primitive = BY_KERNEL[op]
+        if not primitive.directml or primitive is movement.copy or (key := _key(op, args, kwargs)) in seen:
             return native.execute(op, args, kwargs)
         seen.add(key)
         return _audit(key, args, kwargs, was_used=True)
 
-    return lambda op: bindings.through(run, op) if op in TRANSLATIONS and op is not COPY else bindings.caller(op)
+    return run
 
 
 def _key(op: OpOverload, args: tuple, kwargs: dict) -> Key:
@@ -74,14 +75,14 @@ def _run(op: OpOverload, args: tuple, kwargs: dict) -> Any:
             _settled[key] = way
         elif not engines.current().is_dry_run():
             start = time.monotonic()
-            result = _audit(key, args, kwargs, was_used=op not in PRODUCTS)
+            result = _audit(key, args, kwargs, was_used=op not in MATMULS)
             _tries[key], _spent = _tries[key] + 1, _spent + (seconds := time.monotonic() - start)
             if key in _settled and seconds > _WORTH_A_FILE:
                 caches.write(_KIND, _name(key), b"")
             return result
     if way is Way.DRIVER:
         return native.run_kernel(op, args, kwargs)
-    with LOCK, _aside():
+    with LOCK, _unseen():
         return _kernel(key, way, args, kwargs)[1](args, kwargs)
 
 
@@ -91,11 +92,11 @@ def _name(key: Key) -> tuple:
 
 def _first_way(key: Key) -> Way:
     way = verdicts.way_of(*key)
-    is_barred = way is Way.DRIVER and key[1][0] in meta_commands.PRIMITIVES and not meta_commands.are_allowed(key[0])
+    is_barred = way is Way.DRIVER and BY_KERNEL[key[1][0]].has_meta_command and not meta_commands.are_allowed(key[0])
     return Way.GENERIC if is_barred else way
 
 
-def _aside() -> contextlib.ExitStack:
+def _unseen() -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     for context in (native.raw_mode(), torch_compat.no_autocast(), torch_compat.no_torch_function()):
         stack.enter_context(context)
@@ -103,12 +104,12 @@ def _aside() -> contextlib.ExitStack:
 
 
 def _ways(op: OpOverload, start: Way) -> list[Way]:
-    """Only a product means the same on the CPU for every argument. So another kernel is wrong by two votes to one."""
-    return [way for way in [*Way][[*Way].index(start) :] if way is not Way.CPU or op in PRODUCTS]
+    """The ways to try. Only a matmul means the same on the CPU for every argument, so others need a second vote."""
+    return [way for way in [*Way][[*Way].index(start) :] if way is not Way.CPU or op in MATMULS]
 
 
-def _kernel(key: Key, start: Way, args: tuple, kwargs: dict) -> tuple[Way, Kernel]:
-    """The first that can be made, from this way on."""
+def _kernel(key: Key, start: Way, args: tuple, kwargs: dict) -> tuple[Way, Substitute]:
+    """The first kernel that can be made, from this way on."""
     op = key[1][0]
     for way in _ways(op, start):
         with contextlib.suppress(Refused, OSError):
@@ -123,12 +124,12 @@ def _kernel(key: Key, start: Way, args: tuple, kwargs: dict) -> tuple[Way, Kerne
 def _audit(key: Key, args: tuple, kwargs: dict, was_used: bool) -> Any:
     """Run a call by the first way that gives the CPU's result."""
     device, (op, *_) = key
-    with LOCK, _aside():
+    with LOCK, _unseen():
         first, kernel = _kernel(key, _first_way(key), args, kwargs)
         if (reference := Reference.of(op, args, kwargs)) is None:
             return kernel(args, kwargs)
         with contextlib.ExitStack() as stack:
-            if first is Way.DRIVER and op in PRODUCTS:
+            if first is Way.DRIVER and op in MATMULS:
                 stack.enter_context(crashes.attempt(device, meta_commands.SUSPECT, repr(key), op.name()))
             result = kernel(args, kwargs)
         fault = reference.difference(result)

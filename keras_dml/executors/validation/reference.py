@@ -14,7 +14,7 @@ from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, constants, memory
 from keras_dml.torch_compat import OpOverload
 
-PRODUCTS = (aten.mm.out, aten.convolution_overrideable.default)
+MATMULS = (aten.mm.out, aten.convolution_overrideable.default)
 _TOLERANCE = 3e-3  # As in `agreement`. It admits tensor cores. float16 gets ten times as much.
 _MAX_BYTES = 1 << 30
 
@@ -69,7 +69,7 @@ class Reference:
 
     def difference(self, result: Any) -> str | None:
         """How a call's first result is wrong, if it is. Only the places where the CPU's is in range count."""
-        if self._op in PRODUCTS and not all(x.abs().max().item() < 1e18 for x in fallback.tensors(self._args)):
+        if self._op in MATMULS and not all(x.abs().max().item() < 1e18 for x in fallback.tensors(self._args)):
             return None  # A kernel may spread NaN to its neighbours, and a sum's order decides whether it overflows.
         try:
             found, expected = memory.fetch(fallback.tensors(result)[0]), on_host(self._op, self._args, self._kwargs)[0]

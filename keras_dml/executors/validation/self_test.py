@@ -1,6 +1,5 @@
-"""Tries each kind of list in a child process, once for each adapter and driver, so that a crash there harms nothing."""
+"""Tries each tier of lists in a child process, once for each adapter and driver, where a crash harms nothing."""
 
-import functools
 import json
 import math
 import os
@@ -20,12 +19,11 @@ from keras_dml import caches, engines
 from keras_dml.compiler.executable import Executor
 from keras_dml.compiler.record.recording import Step, record
 from keras_dml.d3d12 import Refused
-from keras_dml.executors.command_list.executor import CommandList, FusedList
-from keras_dml.executors.python_replay import PythonReplay
+from keras_dml.executors.interpreter import Interpreter
+from keras_dml.executors.tiers import COMMAND_LIST, PYTHON, Tier
 from keras_dml.executors.validation import audit, meta_commands, verdicts
 from keras_dml.runtime import adapters
 
-Kind = type[CommandList]
 _KIND, _TIMEOUT, _STARTED, _PASSED = "self-tests", 300, "<started>", "<passed>"
 REMEDY = " (`keras-dml doctor` tries anew)"
 _HOUR, _WRONG = 3600, "a list gave wrong numbers"
@@ -37,44 +35,46 @@ import os, sys
 sys.path[:] = sys.argv[1].split(os.pathsep)
 import keras_dml
 from {__name__} import examine
-from keras_dml.executors.command_list import executor
+from keras_dml.executors.tiers import TIERS
 device = [keras_dml.use_device(choice) for choice in sys.argv[3:]][-1]
 print({_STARTED!r}, flush=True)
-examine(device, getattr(executor, sys.argv[2]))
+examine(device, next(x for x in TIERS if x.name == sys.argv[2]))
 print({_PASSED!r}, flush=True)
 """
-_faults: dict[tuple[torch.device, Kind], str] = {}
+_faults: dict[tuple[torch.device, str], str] = {}
 
 
 class _Verdict(NamedTuple):
+    """What one self-test has found."""
+
     fault: str = ""
     lasts: float = math.inf  # How many seconds it holds for, once it is stored as certain.
     is_certain: bool = True  # If not, it takes a second process to make it so.
 
 
-def require(device: torch.device, kind: Kind = CommandList, anew: bool = False) -> None:
+def require(device: torch.device, tier: Tier = COMMAND_LIST, anew: bool = False) -> None:
     """Raise `Refused`, unless the adapter has passed."""
     engines.current().require_lists()
-    if anew or (device, kind) not in _faults:
-        _faults[device, kind] = _fault(device, kind, anew)
-    if _faults[device, kind]:
-        raise Refused(_faults[device, kind] + REMEDY)
+    if anew or (device, tier.name) not in _faults:
+        _faults[device, tier.name] = _fault(device, tier, anew)
+    if _faults[device, tier.name]:
+        raise Refused(_faults[device, tier.name] + REMEDY)
 
 
-def _fault(device: torch.device, kind: Kind, anew: bool) -> str:
-    """What is stored is a fault, and the time until which it holds. One that is not certain yet has expired."""
-    key = verdicts.device_key(device), meta_commands.are_allowed(device), kind.name
+def _fault(device: torch.device, tier: Tier, anew: bool) -> str:
+    """A tier's fault, or "". It is stored with the time until which it holds. An uncertain one has expired."""
+    key = verdicts.device_key(device), meta_commands.are_allowed(device), tier.name
     earlier, until = json.loads(caches.read(_KIND, key) or '["", 0]')
     if not anew and time.time() < until:
         return earlier
-    fault, lasts, is_certain = _in_child(device, kind)
+    fault, lasts, is_certain = _in_child(device, tier)
     if lasts:
         caches.write(_KIND, key, json.dumps([fault, time.time() + lasts if is_certain or earlier else 0]).encode())
     return fault
 
 
-def _interpreter() -> str | None:
-    """`sys.executable` may be a program that has Python inside, as QGIS and a frozen application do."""
+def _python() -> str | None:
+    """A Python to start. `sys.executable` may be a program that has one inside, as QGIS and a frozen application do."""
     if getattr(sys, "frozen", False):
         return None
     if Path(sys.executable or "").name.lower().startswith("python"):
@@ -83,15 +83,15 @@ def _interpreter() -> str | None:
     return next((str(file) for name in names if (file := Path(sys.exec_prefix, name)).is_file()), None)
 
 
-def _in_child(device: torch.device, kind: Kind) -> _Verdict:
-    if not (python := _interpreter()):
+def _in_child(device: torch.device, tier: Tier) -> _Verdict:
+    if not (python := _python()):
         return _Verdict("their self-test needs a Python to start, which a frozen application or a host lacks", 0)
     choices = adapters.choices_for(device)
     variables = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
     variables[meta_commands.VARIABLE] = str(int(meta_commands.are_allowed(device)))
     try:
         done = subprocess.run(
-            [python, "-c", _CHILD, os.pathsep.join(map(str, sys.path)), kind.__name__, *choices],
+            [python, "-c", _CHILD, os.pathsep.join(map(str, sys.path)), tier.name, *choices],
             env={**variables, "PYTHONIOENCODING": "utf-8"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -113,36 +113,32 @@ def _in_child(device: torch.device, kind: Kind) -> _Verdict:
     return _Verdict(fault, is_certain=last_words.endswith(_WRONG))
 
 
-def examine(device: torch.device, kind: Kind = CommandList) -> None:
-    """Lists must give eager work's results. If they do not, the CPU judges the driver's kernels before they lose."""
-    lists = _with_own_products(kind)
+def examine(device: torch.device, tier: Tier = COMMAND_LIST) -> None:
+    """Raise unless a tier gives eager work's results. At a difference, the CPU first judges the driver's kernels."""
+    lists = tier.choosing(lambda site: site.candidates[-1]).build
     if not _agree(device, lists):
-        _samples(device, lambda graph: PythonReplay(graph, audit.auditing_all()))
+        _samples(device, lambda graph: Interpreter(PYTHON.lower(graph), audit.auditing_all()))
         if not (verdicts.wrong_kernels(device) and _agree(device, lists)):
             raise Refused(_WRONG)
 
 
-def _samples(device: torch.device, kind: Executor | None) -> list[Tensor]:
-    return [x.cpu().double() for x in (*_train(device, kind), *_probe(device, kind))]
+def _samples(device: torch.device, executor: Executor | None) -> list[Tensor]:
+    return [x.cpu().double() for x in (*_train(device, executor), *_probe(device, executor))]
 
 
-def _agree(device: torch.device, kind: Executor) -> bool:
-    pairs = zip(_samples(device, kind), _samples(device, None), strict=True)
+def _agree(device: torch.device, executor: Executor) -> bool:
+    pairs = zip(_samples(device, executor), _samples(device, None), strict=True)
     return all(torch.allclose(mine, theirs, rtol=2e-3, atol=1e-3, equal_nan=True) for mine, theirs in pairs)
 
 
-def _with_own_products(kind: Kind) -> Executor:
-    return functools.partial(FusedList, judge=lambda _, __, rivals: rivals[-1]) if kind is FusedList else kind
-
-
-def _recorded(step: Step, inputs: list[Tensor], weights: list[Tensor], kind: Executor) -> tuple[list[Any], Step]:
+def _recorded(step: Step, inputs: list[Tensor], weights: list[Tensor], executor: Executor) -> tuple[list[Any], Step]:
     attempt = record(step, inputs, weights)
-    if isinstance(recording := attempt.finish(kind), str):
+    if isinstance(recording := attempt.finish(executor), str):
         raise Refused(recording)
     return attempt.results, recording
 
 
-def _probe(device: torch.device, kind: Executor | None) -> list[Tensor]:
+def _probe(device: torch.device, executor: Executor | None) -> list[Tensor]:
     """What a driver's compiler might spoil: NaN and infinity, narrow elements, shared memory, loads out of bounds."""
 
     def step(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -155,11 +151,11 @@ def _probe(device: torch.device, kind: Executor | None) -> list[Tensor]:
     specials = [0.0, -0.0, 0.3, -2.5, 3e4, -1e5, 1e30, torch.inf, -torch.inf, torch.nan]
     image = torch.randn(2, 24, 41, 43, generator=torch.Generator().manual_seed(0))
     inputs = [torch.tensor(specials).to(device), image.to(device)]
-    return (_recorded(step, inputs, [], kind)[1] if kind else step)(inputs)
+    return (_recorded(step, inputs, [], executor)[1] if executor else step)(inputs)
 
 
-def _train(device: torch.device, kind: Executor | None) -> list[Tensor]:
-    """Lists and eager work take turns on one weight, with nothing read back until the end."""
+def _train(device: torch.device, executor: Executor | None) -> list[Tensor]:
+    """Train one weight by lists and eager work in turns, with nothing read back until the end."""
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(8, 3, 3, 3, generator=generator).to(device).requires_grad_()
     batches = [torch.randn(4, 3, 16, 16, generator=generator).to(device) for _ in range(7)]
@@ -174,8 +170,8 @@ def _train(device: torch.device, kind: Executor | None) -> list[Tensor]:
     seen: list[Any] = []
     run: Step = step
     for number, batch in enumerate(batches):
-        if number == 1 and kind:
-            results, run = _recorded(step, [batch * 2], [weight], kind)
+        if number == 1 and executor:
+            results, run = _recorded(step, [batch * 2], [weight], executor)
         else:
             results = run([batch * 2])
         weight.data.mul_(0.9)

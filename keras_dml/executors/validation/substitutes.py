@@ -1,4 +1,4 @@
-"""Runs one primitive by another way than torch-directml's kernel: from a list of one instruction, or on the CPU."""
+"""Runs one primitive by another way than the engine's kernel: from a list of one instruction, or on the CPU."""
 
 import functools
 from collections.abc import Callable
@@ -8,22 +8,25 @@ import torch
 from torch import Tensor
 
 from keras_dml import layout
-from keras_dml.compiler.graph import Buffer, Graph, Instruction, Operand, Role, operands
+from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.d3d12 import Refused
 from keras_dml.dispatch import fallback
-from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import crashes
 from keras_dml.executors.validation.reference import on_host, to_host
 from keras_dml.executors.validation.verdicts import Way
+from keras_dml.operands import Buffer, Operand, Role
+from keras_dml.primitives.base import BY_KERNEL
 from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import constants, memory
 from keras_dml.torch_compat import OpOverload
 
-Kernel = Callable[[tuple, dict], Any]  # It takes a primitive's arguments, and gives what that returns.
+Substitute = Callable[[tuple, dict], Any]  # It takes a primitive's arguments, and gives what that returns.
 
 
-def make(way: Way, op: OpOverload, args: tuple, kwargs: dict) -> Kernel:
+def make(way: Way, op: OpOverload, args: tuple, kwargs: dict) -> Substitute:
     """A kernel for all calls with this one's signature. Make it, and call it, inside `native.raw_mode`."""
     if way is Way.DRIVER:
         return functools.partial(native.run_kernel, op)
@@ -33,7 +36,7 @@ def make(way: Way, op: OpOverload, args: tuple, kwargs: dict) -> Kernel:
         results = compute(args, kwargs)
         if kwargs:
             results = [*map(memory.copy, kwargs.values(), results)]
-        elif op is aten.native_batch_norm.default:  # torch-directml gives the statistics back.
+        elif op is aten.native_batch_norm.default:  # Its kernel gives the statistics back.
             results = [results[0], *args[3:5]]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -60,20 +63,17 @@ def _by_list(way: Way, op: OpOverload, args: tuple, kwargs: dict) -> Callable[[t
         return operand(Role.TEMPORARY, dtype, shape, layout.packed(shape))
 
     if kwargs:
-        outs, results = {name: written(x.dtype, x.shape) for name, x in kwargs.items()}, []
+        outs = [written(x.dtype, x.shape) for x in kwargs.values()]
     else:
         abstract = fallback.each(lambda x: torch.empty_like(x, device="meta") if isinstance(x, Tensor) else x, args)
         (result,) = on_host(op, abstract, {})
-        outs, results = {}, [written(given[-1].dtype if result.is_floating_point() else result.dtype, result.shape)]
-    instruction = Instruction(op, fallback.each(read, args), outs, tuple(results))
-    graph = Graph(operands(instruction.args), [instruction], instruction.writes)
-    kind = CommandList if way is Way.GENERIC else FusedList
-    if reason := crashes.reason_to_avoid(device, kind.name):
+        outs = [written(given[-1].dtype if result.is_floating_point() else result.dtype, result.shape)]
+    instruction = Instruction(BY_KERNEL[op], fallback.each(read, args), tuple(outs))
+    graph = Graph(instruction.reads, [instruction], outs)
+    tier = COMMAND_LIST if way is Way.GENERIC else FUSED_LIST.choosing(lambda site: site.candidates[0])
+    if reason := crashes.reason_to_avoid(device, tier.name):
         raise Refused(reason)
-    with crashes.attempt(device, kind.name, str(graph), op.name()):
-        if kind is FusedList:
-            made: CommandList = FusedList(graph, judge=lambda _, __, rivals: rivals[0])
-        else:
-            made = CommandList(graph, is_generic=True)
+    with crashes.attempt(device, tier.name, str(graph), op.name()):
+        made = CommandList(tier.lower(graph), is_generic=way is Way.GENERIC)
         made(given)
     return lambda args, kwargs: made(fallback.tensors(args))

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from keras_dml import engines, layout
-from keras_dml.compiler.graph import Graph, Operand, Role
+from keras_dml.compiler.graph import Graph
 from keras_dml.d3d12 import Refused
+from keras_dml.operands import Operand, Role
+from keras_dml.primitives import movement
 from keras_dml.runtime import native, pool, recovery
 from keras_dml.tensors import buffers, constants, memory
 
@@ -26,15 +28,15 @@ class Differs(Refused):
 
 
 class _Thread(threading.local):
-    is_rehearsing = False
+    is_in_trial = False
 
 
 _thread = _Thread()
 
 
-def is_rehearsing() -> bool:
+def is_in_trial() -> bool:
     """Whether a step must do without the other workers, who have trials of their own at other times."""
-    return _thread.is_rehearsing
+    return _thread.is_in_trial
 
 
 def run(
@@ -56,22 +58,22 @@ def run(
 
     def step(executable: Run) -> tuple[Sequence[Tensor], list[Tensor]]:
         pool.drain(graph.device())
-        _thread.is_rehearsing = True
+        _thread.is_in_trial = True
         try:
             with pool.lean(True):
                 outputs = executable(inputs)
         finally:
-            _thread.is_rehearsing = False
+            _thread.is_in_trial = False
         with native.raw_mode():
             return outputs, [*map(_sample, (*changing, *outputs[: len(outputs) - graph.seldom_read]))]
 
-    def rehearse(executable: Run = reference) -> list[Tensor]:
+    def reference_run(executable: Run = reference) -> list[Tensor]:
         found = step(executable)[1]
         _restore(state, before)
         return found
 
     try:
-        expected = rehearse()
+        expected = reference_run()
         outputs, found = step(candidate)
         starts += [torch.zeros_like(x) for x in expected[len(changing) :]]
         if engines.current().is_dry_run() or all(map(_agree, found, expected, starts, expected)):
@@ -90,9 +92,9 @@ def run(
         nudge = _nudge(graph)
         for x, host in zip(state, before, strict=True):
             _restore([x], [_nudged(host, nudge) if rounds else host])
-        if not all(map(_agree, found, expected, starts, rehearse())):
+        if not all(map(_agree, found, expected, starts, reference_run())):
             if referee:
-                rehearse(referee)
+                reference_run(referee)
             raise Differs(f"{'they' if rounds else 'the list'} gave other numbers on this driver")
         return candidate(inputs)
     except BaseException:
@@ -102,7 +104,7 @@ def run(
 
 
 def _flat(graph: Graph, inputs: Sequence[Tensor], operands: Iterable[Operand]) -> list[Tensor]:
-    """Those that are state or inputs, as one flat view of each allocation."""
+    """The operands that are state or inputs, as one flat view of each allocation."""
     given = {x.buffer: tensor for x, tensor in zip(graph.inputs, inputs, strict=True)}
     lasting = {x.buffer: None for x in operands if x.buffer.role in (Role.STATE, Role.INPUT)}
     tensors = [(x.size, given[x] if x.tensor is None else x.tensor) for x in sorted(lasting, key=lambda x: x.size)]
@@ -124,14 +126,14 @@ def _nudged(x: Tensor, size: float) -> Tensor:
 
 
 def _restore(state: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    """A Ctrl-C waits until it is done."""
+    """Upload saved values into the state. A Ctrl-C waits until it is done."""
     try:
         with native.raw_mode():
             for x, host in zip(state, values, strict=True):
                 if host.numel() <= _SAMPLE or host.nbytes % 4:
                     memory.copy(x, constants.send(host, x.device))
                 else:
-                    buffers.copy_from(host, x)
+                    movement.copy(host, x)
                     engines.current().is_lost(
                         x.device
                     )  # It waits, so that the next upload can reuse the staging memory.
@@ -150,7 +152,7 @@ def _sample(x: Tensor) -> Tensor:
 
 
 def _agree(found: Tensor, expected: Tensor, start: Tensor, again: Tensor) -> bool:
-    """Within a thousandth of what the step changes, and what two runs of the reference differ by on this driver."""
+    """Whether a result is within a thousandth of the step's change, plus the noise of the reference on this driver."""
     if torch.equal(found, expected):
         return True
     change, noise = ((expected.double() - x.double()).abs().nan_to_num(0, 0).max().item() for x in (start, again))

@@ -1,17 +1,23 @@
 """What is known to be wrong with an adapter's driver: its faulty kernels, each with the way that avoids it."""
 
 import enum
+import functools
+import hashlib
 import json
 import platform
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from keras_dml import caches, engines, kernels
-from keras_dml.compiler.graph import Graph, Instruction, Operand
+from keras_dml import caches, engines
+from keras_dml.compiler.evaluation import kernel_arguments
+from keras_dml.compiler.graph import Graph, Instruction
+from keras_dml.compiler.passes import expand
 from keras_dml.d3d12 import dxcore
+from keras_dml.operands import Operand
 from keras_dml.runtime import adapters
 from keras_dml.torch_compat import OpOverload
 
@@ -31,14 +37,21 @@ class Way(enum.Enum):
 _ways: dict[torch.device, dict[str, dict[str, str]]] = {}  # By a primitive's name, and by its signature's text.
 
 
+@functools.cache
+def compiler_digest() -> str:
+    """What tells this compiler from any other, even under one version number."""
+    folders = (Path(__file__).parents[2] / name for name in ("executors", "compiler", "ops", "primitives", "kernels"))
+    return hashlib.sha256(b"".join(x.read_bytes() for each in folders for x in sorted(each.rglob("*.py")))).hexdigest()
+
+
 def device_key(device: torch.device) -> tuple:
-    """What a verdict holds for: the adapter, its driver, torch-directml, the system and this compiler."""
+    """What a verdict holds for: the adapter, its driver, the engine, the system and this compiler."""
     name = adapters.names()[device.index]
-    return name, dxcore.facts(name)[:2], engines.current().identity(), platform.version(), kernels.generator()
+    return name, dxcore.facts(name)[:2], engines.current().identity(), platform.version(), compiler_digest()
 
 
 def signature(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
-    """It is the same for a call on tensors and for its instruction in a graph."""
+    """What a driver picks a kernel by. It is the same for a call on tensors and for its instruction in a graph."""
     return op, *map(_describe, args), *map(_describe, kwargs.values())
 
 
@@ -77,12 +90,16 @@ def way_of(device: torch.device, kernel: Signature) -> Way:
 
 
 def way_for(each: Instruction) -> Way:
+    """How an instruction for DirectML must be run."""
     device = each.writes[0].buffer.device
-    return way_of(device, signature(each.op, each.args, each.kwargs)) if wrong_kernels(device) else Way.DRIVER
+    if not (wrong_kernels(device) and (op := each.primitive) and op.kernel):
+        return Way.DRIVER
+    return way_of(device, signature(op.kernel, *kernel_arguments(op, each.args, each.writes)))
 
 
 def needs_own_shaders(graph: Graph) -> bool:
     """Whether it has a primitive for which, at some size, DirectML has no right kernel."""
     wrong = wrong_kernels(graph.device())
     names = {name for name, ways in wrong.items() if set(ways.values()) != {Way.GENERIC.name}}
-    return bool(names) and any(each.op.name() in names for each in graph.instructions)
+    used = (each.primitive and each.primitive.kernel for each in expand(graph).instructions) if names else ()
+    return any(kernel and kernel.name() in names for kernel in used)

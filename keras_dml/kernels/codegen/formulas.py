@@ -9,8 +9,11 @@ from collections.abc import Callable
 
 from keras_dml.kernels.dxil.bitcode import FLOAT, I32
 from keras_dml.kernels.dxil.builder import Scalar
-from keras_dml.ops import idioms
+from keras_dml.kernels.ir.nodes import Op
 
+LARGE_DIVISOR = 2.0**126  # The reciprocal of a larger one is subnormal, and so may be zero.
+# Their sum is 2 pi. The first three are so short that their products with up to 500,000 turns are exact.
+TURN = (*(_parts := (25 / 4, 33 / 1024, 31 / 32768)), math.tau - sum(_parts))
 _SIGN, _INFINITY = -1 << 31, 0x7F800000
 
 
@@ -53,12 +56,9 @@ def _tanh(x: Scalar) -> Scalar:
     return _with_sign(x.constant(1), x).where(size.op("gt", 10), x.where(size.op("lt", 2**-12), x.op("tanh")))
 
 
-def _negative(x: Scalar) -> Scalar:
-    """As the primitive, it is 0 - x. A driver may make 0 of x + -x, even for NaN, so the sign's bit is hidden.
-
-    It cannot know that a group's third number is 0.
-    """
-    return x.cast("bitcast", I32).op("xor", x.shader.group(2) + _SIGN).cast("bitcast", FLOAT) + 0
+def _minus_one(like: Scalar) -> Scalar:
+    """-1 in a form that a driver cannot see through. It might make 0 of x - x, even for NaN."""
+    return (like.shader.group(2) | 0xBF800000).cast("bitcast", FLOAT) if like.is_float else like.constant(-1)
 
 
 def _round_to_half(x: Scalar) -> Scalar:
@@ -74,13 +74,13 @@ def _quotient(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _any_quotient(a: Scalar, b: Scalar) -> Scalar:
-    scale = b.constant(0.25).where(b.op("abs").op("gt", idioms.LARGE_DIVISOR), 1)
+    scale = b.constant(0.25).where(b.op("abs").op("gt", LARGE_DIVISOR), 1)
     return _quotient(a * scale, b * scale)
 
 
 def _angle(x: Scalar) -> Scalar:
     turns = (x * (1 / math.tau)).op("round")
-    return x.where(turns.op("eq", 0), functools.reduce(lambda rest, part: rest - turns * part, idioms.TURN, x))
+    return x.where(turns.op("eq", 0), functools.reduce(lambda rest, part: rest - turns * part, TURN, x))
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
@@ -102,36 +102,37 @@ def _logical(name: str) -> Callable[..., Scalar]:
     return lambda a, b: _flag(a.op("ne", 0)).op(name, _flag(b.op("ne", 0)))
 
 
-FORMULAS: dict[str, Callable[..., Scalar]] = {
-    **{name: _plain(name) for name in ("add", "sub", "mul", "div", "sqrt", "sin", "cos", "round", "floor", "ceil")},
-    **{name: _comparison(name) for name in ("eq", "gt", "ge", "lt", "le")},
-    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
-    **{f"bitwise_{name}": _plain(name) for name in ("and", "or")},
-    "logical_not": lambda x: _flag(x.op("eq", 0)),
-    "bitwise_not": lambda x: x.op("xor", -1),
-    "maximum": _plain("max"),
-    "minimum": _plain("min"),
-    "abs": _plain("abs"),
-    "remainder": _remainder,
-    "where": lambda condition, a, b: a.where(condition.op("ne", 0), b),
-    "isnan": lambda x: _flag(_is_nan(x)),
-    "isinf": lambda x: _flag(_magnitude(x).op("eq", _INFINITY)),
-    "neg": _negative,  # The kernel for -x is a product.
-    "sgn": lambda x: (_flag(x.op("gt", 0)) - _flag(x.op("lt", 0))).cast("sitofp", FLOAT),
-    "exp": _exp,
-    "log": lambda x: x.op("log2") * math.log(2),
-    "tanh": _tanh,
-    "sigmoid": lambda x: x.constant(1) / (_exp(x * -1) + 1),
-    "erf": _erf,
-    "gelu": lambda x: x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1),
-    "to_float": lambda x: x.cast("sitofp", FLOAT),
-    "to_integer": lambda x: x.cast("fptosi", I32),
-    "round_to_half": _round_to_half,
-    "overflowing": lambda x: _with_sign(x.constant(math.inf), x).where(x.op("abs").op("eq", 65504), x),
-    "quotient": _quotient,
-    "any_quotient": _any_quotient,
-    "angle": _angle,
-    "byte_of": lambda word, part: word.op("lshr", part * 8) & 0xFF,
-    "half_of": lambda word, part: (word.op("lshr", part * 16) & 0xFFFF).from_half_bits(),
-    "halves_to_word": lambda low, high: low.to_half_bits() | high.to_half_bits() * (1 << 16),
+FORMULAS: dict[Op, Callable[..., Scalar]] = {
+    **{Op(name): _plain(name) for name in ("add", "mul", "div", "sqrt", "sin", "cos", "round", "floor", "ceil")},
+    **{Op(name): _comparison(name) for name in ("eq", "gt", "ge", "lt", "le")},
+    **{Op(f"logical_{name}"): _logical(name) for name in ("and", "or", "xor")},
+    **{Op(f"bitwise_{name}"): _plain(name) for name in ("and", "or")},
+    Op.LOGICAL_NOT: lambda x: _flag(x.op("eq", 0)),
+    Op.BITWISE_NOT: lambda x: x.op("xor", -1),
+    Op.MAXIMUM: _plain("max"),
+    Op.MINIMUM: _plain("min"),
+    Op.ABS: _plain("abs"),
+    Op.SUB: lambda a, b: a + b * _minus_one(b),
+    Op.REMAINDER: _remainder,
+    Op.WHERE: lambda condition, a, b: a.where(condition.op("ne", 0), b),
+    Op.ISNAN: lambda x: _flag(_is_nan(x)),
+    Op.ISINF: lambda x: _flag(_magnitude(x).op("eq", _INFINITY)),
+    Op.NEG: lambda x: x * _minus_one(x) + 0,  # As the primitive, it is 0 - x. The kernel for -x is a product.
+    Op.SGN: lambda x: (_flag(x.op("gt", 0)) - _flag(x.op("lt", 0))).cast("sitofp", FLOAT),
+    Op.EXP: _exp,
+    Op.LOG: lambda x: x.op("log2") * math.log(2),
+    Op.TANH: _tanh,
+    Op.SIGMOID: lambda x: x.constant(1) / (_exp(x * -1) + 1),
+    Op.ERF: _erf,
+    Op.GELU: lambda x: x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1),
+    Op.TO_FLOAT: lambda x: x.cast("sitofp", FLOAT),
+    Op.TO_INTEGER: lambda x: x.cast("fptosi", I32),
+    Op.ROUND_TO_HALF: _round_to_half,
+    Op.OVERFLOWING: lambda x: _with_sign(x.constant(math.inf), x).where(x.op("abs").op("eq", 65504), x),
+    Op.QUOTIENT: _quotient,
+    Op.ANY_QUOTIENT: _any_quotient,
+    Op.ANGLE: _angle,
+    Op.BYTE_OF: lambda word, part: word.op("lshr", part * 8) & 0xFF,
+    Op.HALF_OF: lambda word, part: (word.op("lshr", part * 16) & 0xFFFF).from_half_bits(),
+    Op.HALVES_TO_WORD: lambda low, max_value: low.to_half_bits() | max_value.to_half_bits() * (1 << 16),
 }

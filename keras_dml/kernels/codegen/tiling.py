@@ -1,4 +1,4 @@
-"""A product as a shader. A group makes one tile of the result, from slices of the operands in shared memory.
+"""A matmul as a shader. A group makes one tile of the result, from slices of the operands in shared memory.
 
 Its threads form a square, and each has every sixteenth row and column. Terms are added in order, in float32.
 """
@@ -12,8 +12,8 @@ from typing import Protocol
 from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.dxil.builder import Scalar, Shader
 from keras_dml.kernels.ir import expressions, indices, program, vectorize
-from keras_dml.kernels.ir.nodes import Node, walk
-from keras_dml.kernels.ir.program import NEXT_TOTAL, SECTOR, THREADS, TILE, TOTAL, Product
+from keras_dml.kernels.ir.nodes import Node, Op, loads, walk
+from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, SECTOR, THREADS, TILE, Matmul
 
 Values = dict[Node, Scalar]
 Share = list[tuple[Callable[[], Scalar], Scalar]]  # Elements on their way, each with its term.
@@ -44,46 +44,46 @@ class _Evaluator:
 
     def start(self, root: Node, given: Values) -> Callable[[], Scalar]:
         """Asks for its loads. The function does the rest, which waits for them."""
-        self([x for x in walk([root]) if x.op == "load"], given)
+        self(loads(walk([root])), given)
         return lambda: self([root], given)[0]
 
 
 def _bound(pairs: Sequence[tuple[Node, Scalar]]) -> Values:
-    """An axis of length 1 has no variable."""
-    return {node: value for node, value in pairs if node.op == "variable"}
+    """The values of those that are variables. An axis of length 1 has none."""
+    return {node: value for node, value in pairs if node.op is Op.VARIABLE}
 
 
 def _sectors(operand: Node, along: Node, variables: Sequence[Node]) -> float:
     """How many pieces of memory neighbouring threads fetch, for each thread, if they differ along this variable."""
-    places, count = [x.args[0] for x in walk([operand]) if x.op == "load"], min(TILE, along.high + 1)
-    middle = {x: indices.number(x.high // 2 // TILE * TILE) for x in variables}
-    points = ({**middle, along: indices.total([(middle[along], 1)], step)} for step in range(count))
-    return len({expressions.substitute(x, at).high // SECTOR for at in points for x in places}) / count
+    places, count = [x.args[0] for x in walk([operand]) if x.op is Op.LOAD], min(TILE, along.max_value + 1)
+    middle = {x: indices.number(x.max_value // 2 // TILE * TILE) for x in variables}
+    points = ({**middle, along: indices.affine([(middle[along], 1)], step)} for step in range(count))
+    return len({expressions.substitute(x, at).max_value // SECTOR for at in points for x in places}) / count
 
 
 class _Side:
     """The slices of one operand. The elements of a thread lie together there, in fours."""
 
-    def __init__(self, shader: Shader, product: Product, axis: int, batch: Scalar, block: Scalar) -> None:
-        variables, thread, operand = product.sizes.variables, shader.thread(), product.operands[axis]
-        self._shader, self._batch, self._block, self._terms = shader, batch, block, product.sizes.terms
-        self.size, self.width = product.sizes[1 + axis], product.tile[axis]
-        self.count, self._row = self.width // TILE, self.width + 4  # Spare ones spread the banks.
+    def __init__(self, shader: Shader, matmul: Matmul, axis: int, batch: Scalar, block: Scalar) -> None:
+        variables, thread, operand = matmul.sizes.variables, shader.thread(), matmul.operands[axis]
+        self._shader, self._batch, self._block, self._terms = shader, batch, block, matmul.sizes.k
+        self.size, self.length = matmul.sizes[1 + axis], matmul.tile[axis]
+        self.count, self._row = self.length // TILE, self.length + 4  # Spare ones spread the banks.
         self._run, self._lane = min(self.count, 4), thread % TILE if axis else thread // TILE
-        self.abreast = product.abreast if axis else 1
+        self.width = matmul.width if axis else 1
         self._memory = shader.shared(FLOAT, _DEPTH * self._row)
         own, terms = (_sectors(operand, x, variables) for x in (variables[1 + axis], variables[3]))
         self._variables, self._operands = [variables[0], variables[1 + axis], variables[3]], [operand]
         along = 2 if terms < own else 1  # What neighbouring threads differ in.
-        if self.count > 1 and self._variables[along].high % 2 and vectorize.loads_halves(operand):
+        if self.count > 1 and self._variables[along].max_value % 2 and vectorize.loads_halves(operand):
             self._operands = vectorize.even_and_odd(operand, self._variables[along])
             self._variables[along] = vectorize.halved(self._variables[along])
         both = len(self._operands)
         wide, self._deep = (1, both) if along == 2 else (both, 1)  # The elements of one share.
-        across, turns = (_DEPTH if along == 2 else self.width) // both, self.width * _DEPTH // THREADS // both
+        across, turns = (_DEPTH if along == 2 else self.length) // both, self.length * _DEPTH // THREADS // both
         near, far = thread % across, [thread // across + THREADS // across * each for each in range(turns)]
         shares = [(x, near) if along == 2 else (near, x) for x in far]
-        starts = {place: block * (self.width // wide) + place for place, _ in shares}
+        starts = {place: block * (self.length // wide) + place for place, _ in shares}
         self._shares = [(starts[place], depth) for place, depth in shares]
         self._slots = [
             (depth * self._deep + down) * self._row + self._slot(place * wide + aside)
@@ -91,7 +91,7 @@ class _Side:
         ]
 
     def _slot(self, place: Scalar) -> Scalar:
-        lane, turn = place // self.abreast % TILE, place // (TILE * self.abreast) * self.abreast + place % self.abreast
+        lane, turn = place // self.width % TILE, place // (TILE * self.width) * self.width + place % self.width
         return turn // self._run * (TILE * self._run) + lane * self._run + turn % self._run
 
     def fetch(self, evaluate: _Evaluator, number: Scalar) -> Share:
@@ -114,41 +114,41 @@ class _Side:
 
     def place(self, number: Scalar) -> Scalar:
         """One of this thread's rows, columns or pairs of columns."""
-        return self._block * (self.width // self.abreast) + self._lane + number * TILE
+        return self._block * (self.length // self.width) + self._lane + number * TILE
 
     def has(self, place: Scalar) -> list[Scalar]:
         """The test that a `place` exists, if it needs one."""
-        return [place.op("below", self.size // self.abreast)] if self.size % self.width else []
+        return [place.op("below", self.size // self.width)] if self.size % self.length else []
 
 
-def write(shader: Shader, writer: Writer, product: Product, group: Scalar) -> None:
-    (down, across), sizes = product.blocks, product.sizes
+def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None:
+    (down, across), sizes = matmul.blocks, matmul.sizes
     batch = group // (down * across)
-    sides = [_Side(shader, product, *each) for each in ((0, batch, group % down), (1, batch, group // down % across))]
+    sides = [_Side(shader, matmul, *each) for each in ((0, batch, group % down), (1, batch, group // down % across))]
     # A grid of several rows may have a few groups too many.
-    exists = [batch.op("below", sizes.batches)] if product.groups > program.MAX_GROUPS else []
-    roots = [product.condition, *(node for each in product.stores for node in each[1:])]
+    exists = [batch.op("below", sizes.b)] if matmul.groups > program.MAX_GROUPS else []
+    roots = [matmul.condition, *(node for each in matmul.stores for node in (each.address, each.value))]
     rows, columns = sides
-    variables = sizes._replace(columns=sizes.columns // product.abreast).variables
+    variables = sizes._replace(n=sizes.n // matmul.width).variables
 
     def finish_row(turn: Scalar, *totals: Scalar) -> list[Scalar]:
         """Stores the first of the rows, and moves the others up. As a loop, it leaves a driver less to compile."""
         evaluate, row, ready = _Evaluator(writer), rows.place(turn), []
-        for number in range(columns.count // product.abreast):
-            column, own = columns.place(turn.constant(number)), totals[number * product.abreast :]
+        for number in range(columns.count // matmul.width):
+            column, own = columns.place(turn.constant(number)), totals[number * matmul.width :]
             given = _bound([*zip(variables, (batch, row, column), strict=False)])
-            condition, *found = evaluate(roots, given | dict(zip((TOTAL, NEXT_TOTAL), own, strict=False)))
+            condition, *found = evaluate(roots, given | dict(zip((ACCUMULATOR, NEXT_ACCUMULATOR), own, strict=False)))
             tests = rows.has(row) + columns.has(column)
-            tests += exists + ([] if expressions.value_of(product.condition) else [condition.op("ne", 0)])
+            tests += exists + ([] if expressions.value_of(matmul.condition) else [condition.op("ne", 0)])
             ready.append((tests, found))
         for tests, found in ready:  # After all the loads, as a driver moves none past a store.
             with shader.when(functools.reduce(Scalar.__and__, tests)) if tests else contextlib.nullcontext():
-                for each, place, x in zip(product.stores, found[::2], found[1::2], strict=True):
-                    writer.store(each.target, place, x)
+                for each, place, x in zip(matmul.stores, found[::2], found[1::2], strict=True):
+                    writer.store(each.view, place, x)
         # Zeros fill the last row: left as it is, it would make phis that name themselves, which vkd3d refuses.
         return [*totals[columns.count :], *[shader.number(0, FLOAT)] * columns.count]
 
-    shader.repeat(rows.count, finish_row, _totals(shader, sides, -(-sizes.terms // _DEPTH), writer))
+    shader.repeat(rows.count, finish_row, _totals(shader, sides, -(-sizes.k // _DEPTH), writer))
 
 
 def _totals(shader: Shader, sides: Sequence[_Side], slices: int, writer: Writer) -> list[Scalar]:

@@ -2,107 +2,103 @@
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from keras_dml.kernels.ir import indices
-from keras_dml.kernels.ir.nodes import Node, make, walk
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, Source, make, walk
 
-_TO_INTEGER = {"eq", "gt", "ge", "lt", "le", "isnan", "isinf", "to_integer", "halves_to_word"}
-_TO_FLOAT = {"to_float", "half_of"}
-
-
-class Team(NamedTuple):
-    """How threads share the terms of one reduction."""
-
-    extent: int
-    lanes: int = 1
-    adjacent: bool = False  # Whether its lanes are neighbours in their group, as its terms are in memory.
+_TO_INTEGER = {Op.EQ, Op.GT, Op.GE, Op.LT, Op.LE, Op.ISNAN, Op.ISINF, Op.TO_INTEGER, Op.HALVES_TO_WORD}
+_TO_FLOAT = {Op.TO_FLOAT, Op.HALF_OF}
+_REDUCING = {combine: op for op, combine in REDUCTIONS.items()}
 
 
 def literal(value: float | int) -> Node:
-    """A float is held as its bits, which tell -0.0 from 0.0 and equal themselves for NaN."""
-    is_float = isinstance(value, float)
-    return make("literal", (), struct.pack("<f", value) if is_float else int(value), is_float)
+    """A constant. A float is held as its bits, which tell -0.0 from 0.0 and equal themselves for NaN."""
+    if isinstance(value, float):
+        return make(Op.LITERAL, (), struct.unpack("<I", struct.pack("<f", value)), is_float=True)
+    return make(Op.LITERAL, (), (int(value),))
 
 
-def value_of(x: Node) -> Any:
-    """A literal's number, or None."""
-    if x.op != "literal":
+def value_of(x: Node) -> float | None:
+    """A literal's number, or None for any other node."""
+    if x.op is not Op.LITERAL:
         return None
-    return struct.unpack("<f", x.detail)[0] if x.is_float else x.detail
+    return struct.unpack("<f", struct.pack("<I", *x.params))[0] if x.is_float else x.params[0]
 
 
-def load(source: Hashable, index: Node, is_float: bool) -> Node:
-    return make("load", (index,), source, is_float)
+def load(source: Source, index: Node, is_float: bool) -> Node:
+    return make(Op.LOAD, (index,), (), source, is_float)
 
 
-def apply(op: str, *args: Node) -> Node:
-    """One of `formulas`."""
-    if op == "where" and (chosen := value_of(args[0])) is not None:
+def apply(op: Op, *args: Node) -> Node:
+    """A scalar operation on these arguments."""
+    if op is Op.WHERE and (chosen := value_of(args[0])) is not None:
         return args[1] if chosen else args[2]
-    if op == "mul" and 1 in map(value_of, args):
+    if op is Op.MUL and 1 in map(value_of, args):
         return args[value_of(args[0]) == 1]
-    return make(op, args, None, op in _TO_FLOAT or (args[-1].is_float and op not in _TO_INTEGER))
+    return make(op, args, is_float=op in _TO_FLOAT or (args[-1].is_float and op not in _TO_INTEGER))
 
 
 def inside(x: Node, start: int, size: int) -> Node:
-    """Whether an index is where `indices.within` holds."""
-    never, always = x.high < start or indices.low(x) >= start + size, start <= indices.low(x) <= x.high < start + size
-    return literal(always) if never or always else make("inside", (x,), (start, size))
+    """The condition that an index is where `indices.within` holds."""
+    never = x.max_value < start or indices.min_value(x) >= start + size
+    always = start <= indices.min_value(x) <= x.max_value < start + size
+    return literal(always) if never or always else make(Op.INSIDE, (x,), (start, size))
 
 
 def only_if(conditions: Iterable[Node], value: Node, otherwise: Node) -> Node:
     for condition in conditions:
-        value = apply("where", condition, value, otherwise)
+        value = apply(Op.WHERE, condition, value, otherwise)
     return value
 
 
 def position(x: Node, size: int) -> Node:
     """An integer as an index. As in DirectML, a negative one counts from the end, and the rest are clamped."""
     if (known := value_of(x)) is not None:
-        return indices.number(min(max(known + size * (known < 0), 0), size - 1))
-    return make("position", (x,), size, high=size - 1) if size > 1 else indices.number(0)
+        return indices.number(min(max(int(known) + size * (known < 0), 0), size - 1))
+    return make(Op.POSITION, (x,), (size,), max_value=size - 1) if size > 1 else indices.number(0)
 
 
-def reduce(op: str, term: Node, team: Team) -> Node:
-    """The sum ("add"), the product ("mul") or the "maximum" over the variable j."""
-    return make("reduce", (term,), (op, team), term.is_float)
+def reduce(combine: Op, term: Node, plan: ReductionPlan) -> Node:
+    """The sum, the product or the maximum of a term over the variable j."""
+    return make(_REDUCING[combine], (term,), plan, is_float=term.is_float)
 
 
-def neutral(op: str, is_float: bool) -> Node:
-    if op == "maximum":
+def neutral(combine: Op, is_float: bool) -> Node:
+    """The term that leaves a reduction as it is."""
+    if combine is Op.MAXIMUM:
         return literal(-math.inf if is_float else -1 << 31)
-    return literal((float if is_float else int)(op == "mul"))
+    return literal((float if is_float else int)(combine is Op.MUL))
 
 
 def rewrite(roots: Sequence[Node], change: Callable[[Node, tuple[Node, ...]], Node | None]) -> list[Node]:
-    """`change` is given each node as it was, with its new arguments, and may give one to take its place."""
+    """Rebuild expressions. `change` is given each old node with its new arguments, and may give a replacement."""
     new: dict[Node, Node] = {}
     for node in walk(roots):
         args = tuple(map(new.__getitem__, node.args))
-        new[node] = change(node, args) or (node if args == node.args else _remade(node, args))
+        new[node] = change(node, args) or (node if args == node.args else _with_args(node, args))
     return [new[root] for root in roots]
 
 
 def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
-    changes = {old: new for old, new in replacements.items() if old is not new and old.op != "sum"}
+    changes = {old: new for old, new in replacements.items() if old is not new and old.op is not Op.AFFINE}
     return rewrite([root], lambda node, _: changes.get(node))[0] if changes else root
 
 
-def _remade(node: Node, args: tuple[Node, ...]) -> Node:
-    if node.op == "sum":
-        return indices.total(zip(args, node.detail[1:], strict=True), node.detail[0])
-    if node.op in _OF_INDICES:
-        return _OF_INDICES[node.op](args[0], *node.detail)
-    if node.op == "position":
-        return position(args[0], node.detail)
-    return apply(node.op, *args) if node.detail is None else make(node.op, args, node.detail, node.is_float)
+def _with_args(node: Node, args: tuple[Node, ...]) -> Node:
+    if node.op is Op.AFFINE:
+        return indices.affine(zip(args, node.params[1:], strict=True), node.params[0])
+    if node.op in _OF_ONE_INDEX:
+        return _OF_ONE_INDEX[node.op](args[0], *node.params)
+    if node.op is Op.LOAD or node.op in REDUCTIONS:
+        return make(node.op, args, node.params, node.source, node.is_float)
+    return apply(node.op, *args)
 
 
-_OF_INDICES: dict[str, Callable[..., Node]] = {
-    "digit": indices.digit,
-    "within": indices.within,
-    "flipped": indices.flipped,
-    "inside": inside,
+_OF_ONE_INDEX: dict[Op, Callable[..., Node]] = {
+    Op.DIV_MOD: indices.div_mod,
+    Op.WITHIN: indices.within,
+    Op.FLIPPED: indices.flipped,
+    Op.INSIDE: inside,
+    Op.POSITION: position,
 }

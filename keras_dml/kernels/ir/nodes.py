@@ -1,37 +1,160 @@
-"""The expressions that kernels are made of. Equal ones are one object, so common parts are computed once."""
+"""The expression nodes that kernels are made of. Equal ones are one object, so common parts are computed once."""
 
+import enum
 import itertools
-from collections.abc import Container, Hashable, Iterable
-from typing import Any
+from collections.abc import Container, Iterable
+from typing import NamedTuple, cast
 
 from keras_dml import weak
+from keras_dml.operands import Buffer
+
+Source = Buffer | int  # What is loaded or stored: a buffer while kernels are being formed, and then a view's number.
+
+
+class Op(str, enum.Enum):
+    """What a node computes. A comment gives its `params`."""
+
+    # Indices.
+    VARIABLE = "variable"  # Its size.
+    AFFINE = "affine"  # The constant, and each argument's factor.
+    DIV_MOD = "div_mod"  # The divisor and the modulus.
+    WITHIN = "within"  # A start and a size.
+    FLIPPED = "flipped"  # A size.
+    POSITION = "position"  # A size.
+    # Values that are no formula of their arguments.
+    INSIDE = "inside"  # A start and a size.
+    LITERAL = "literal"  # An integer, or a float's bits.
+    LOAD = "load"
+    ACCUMULATOR = "accumulator"  # Which of a thread's neighbouring columns of a matmul it is for.
+    REDUCE_ADD = "reduce_add"  # A `ReductionPlan`.
+    REDUCE_MUL = "reduce_mul"
+    REDUCE_MAXIMUM = "reduce_maximum"
+    # Scalar operations, each with a line in `codegen.formulas`.
+    ADD = "add"
+    SUB = "sub"
+    MUL = "mul"
+    DIV = "div"
+    REMAINDER = "remainder"
+    NEG = "neg"
+    ABS = "abs"
+    SGN = "sgn"
+    MAXIMUM = "maximum"
+    MINIMUM = "minimum"
+    ROUND = "round"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    SQRT = "sqrt"
+    EXP = "exp"
+    LOG = "log"
+    SIN = "sin"
+    COS = "cos"
+    TANH = "tanh"
+    SIGMOID = "sigmoid"
+    ERF = "erf"
+    GELU = "gelu"
+    EQ = "eq"
+    GT = "gt"
+    GE = "ge"
+    LT = "lt"
+    LE = "le"
+    ISNAN = "isnan"
+    ISINF = "isinf"
+    WHERE = "where"
+    LOGICAL_AND = "logical_and"
+    LOGICAL_OR = "logical_or"
+    LOGICAL_XOR = "logical_xor"
+    LOGICAL_NOT = "logical_not"
+    BITWISE_AND = "bitwise_and"
+    BITWISE_OR = "bitwise_or"
+    BITWISE_NOT = "bitwise_not"
+    TO_FLOAT = "to_float"
+    TO_INTEGER = "to_integer"
+    ROUND_TO_HALF = "round_to_half"
+    OVERFLOWING = "overflowing"
+    QUOTIENT = "quotient"
+    ANY_QUOTIENT = "any_quotient"
+    ANGLE = "angle"
+    BYTE_OF = "byte_of"
+    HALF_OF = "half_of"
+    HALVES_TO_WORD = "halves_to_word"
+
+
+# The operation with which each kind of reduction combines its terms.
+REDUCTIONS = {Op.REDUCE_ADD: Op.ADD, Op.REDUCE_MUL: Op.MUL, Op.REDUCE_MAXIMUM: Op.MAXIMUM}
+
+
+class ReductionPlan(NamedTuple):
+    """How threads share the terms of one reduction."""
+
+    extent: int
+    lanes: int = 1
+    adjacent: bool = False  # Whether its lanes are neighbours in their group, as its terms are in memory.
 
 
 class Node:
     """A float32, or a 32-bit integer: bool and uint8 are held as that, and float16 as a float32 that is exactly one."""
 
-    __slots__ = ("__weakref__", "args", "detail", "high", "is_float", "op", "serial")
+    __slots__ = ("__weakref__", "args", "is_float", "max_value", "op", "params", "serial", "source")
 
-    def __init__(self, op: str, args: tuple["Node", ...], detail: Any, is_float: bool, high: int) -> None:
-        self.op, self.args, self.detail, self.is_float, self.serial = op, args, detail, is_float, next(_serials)
-        self.high = high  # The most that an index can be.
+    def __init__(
+        self,
+        op: Op,
+        args: tuple["Node", ...],
+        params: tuple[int, ...],
+        source: Source | str | None,
+        is_float: bool,
+        max_value: int,
+    ) -> None:
+        self.op = op
+        self.args = args
+        self.params = params
+        self.source = source  # A load's, or a variable's name.
+        self.is_float = is_float
+        self.max_value = max_value  # An index's. It is -1 for any other node.
+        self.serial = next(_serials)
+
+    @property
+    def buffer(self) -> Buffer:
+        """What a load reads, before its kernel has views."""
+        return cast(Buffer, self.source)
+
+    @property
+    def view(self) -> int:
+        """What a load reads, once its kernel has views."""
+        return cast(int, self.source)
+
+    @property
+    def plan(self) -> ReductionPlan:
+        return cast(ReductionPlan, self.params)
+
+    def __reduce__(self) -> tuple:
+        return make, (self.op, self.args, self.params, self.source, self.is_float, self.max_value)
 
 
 _serials = itertools.count()
 _made: weak.ValueDictionary[tuple, Node] = weak.ValueDictionary()
 
 
-def make(op: str, args: tuple[Node, ...] = (), detail: Hashable = None, is_float: bool = False, high: int = -1) -> Node:
-    key = op, args, detail, is_float
+def make(
+    op: Op,
+    args: tuple[Node, ...] = (),
+    params: tuple[int, ...] = (),
+    source: Source | str | None = None,
+    is_float: bool = False,
+    max_value: int = -1,
+) -> Node:
+    """The one node with these contents."""
+    key = op, args, params, source, is_float
     if (node := _made.get(key)) is None:
-        node = _made[key] = Node(op, args, detail, is_float, high)
+        node = _made[key] = Node(op, args, params, source, is_float, max_value)
     return node
 
 
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """Each node once, after its arguments. It does not go into those that are `known`."""
     ordered: dict[Node, None] = {}
-    pending, path = iter(roots), []
+    pending = iter(roots)
+    path = []
     while True:
         for node in pending:
             if node not in ordered and node not in known:
@@ -43,3 +166,11 @@ def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
                 return list(ordered)
             node, pending = path.pop()
             ordered[node] = None
+
+
+def loads(nodes: Iterable[Node]) -> list[Node]:
+    return [x for x in nodes if x.op is Op.LOAD]
+
+
+def reductions(nodes: Iterable[Node]) -> list[Node]:
+    return [x for x in nodes if x.op in REDUCTIONS]

@@ -1,33 +1,71 @@
 """A fused kernel as data: loops over elements, which load from views and store to them."""
 
+import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 
 from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.expressions import Team
-from keras_dml.kernels.ir.nodes import Node, make, walk
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, Source, loads, make, reductions, walk
+from keras_dml.operands import Buffer
 
-THREADS = 256
+THREADS = 256  # In a group.
 TILE = 16  # The side of a group's square of elements, where a loop transposes.
-MAX_GROUPS = 65535
-ENOUGH = 1 << 18  # The threads that fill a large GPU.
-_MAX_TURNS, _MAX_UNROLLED = 4, 240  # The second is in nodes.
+MAX_GROUPS = 65535  # Along one axis of a dispatch.
 SECTOR = 8  # The elements that a GPU fetches together.
-TOTAL = make("total", is_float=True)  # A product's sum, in the expression for what becomes of it.
-NEXT_TOTAL = make("next total", is_float=True)  # That of the next column.
+ACCUMULATOR = make(Op.ACCUMULATOR, (), (0,), is_float=True)  # A matmul's sum, in its epilogue.
+NEXT_ACCUMULATOR = make(Op.ACCUMULATOR, (), (1,), is_float=True)  # That of the next column.
 
 
 class Store(NamedTuple):
-    target: Any  # A buffer while kernels are being formed, and then a view's number. So is the source of a load.
-    place: Node
+    """target[address] = value."""
+
+    target: Source
+    address: Node
     value: Node
+
+    @property
+    def buffer(self) -> Buffer:
+        return cast(Buffer, self.target)
+
+    @property
+    def view(self) -> int:
+        return cast(int, self.target)
 
 
 def nodes_of(stores: Iterable[Store]) -> list[Node]:
-    return walk(node for store in stores for node in store[1:])
+    return walk(node for store in stores for node in (store.address, store.value))
+
+
+def reach(load: Node) -> int:
+    """How many elements a load ranges over."""
+    return load.args[0].max_value - indices.min_value(load.args[0]) + 1
+
+
+def by_buffer(pairs: Iterable[tuple[Buffer, Node]]) -> dict[Buffer, list[Node]]:
+    found = collections.defaultdict(list)
+    for buffer, index in pairs:
+        found[buffer].append(index)
+    return dict(found)
+
+
+class FusionGroup:
+    """The stores of one loop over buffers, before it is part of a kernel."""
+
+    name = "loop"
+
+    def __init__(self, size: int, stores: Iterable[Store]) -> None:
+        self.size = size
+        self.stores = tuple(stores)
+        self.nodes = nodes_of(self.stores)
+        self.loads = loads(self.nodes)
+        self.plans = [x.plan for x in reductions(self.nodes)]
+        self.reads = by_buffer((x.buffer, x.args[0]) for x in self.loads)
+        self.writes = by_buffer((x.buffer, x.address) for x in self.stores)
+        self.buffers = self.reads.keys() | self.writes.keys()
+        self.reach = max([size, *map(reach, self.loads)])
 
 
 class Loop(NamedTuple):
@@ -35,25 +73,17 @@ class Loop(NamedTuple):
 
     size: int
     stores: tuple[Store, ...]
-    team: Team | None = None  # That of all its reductions.
+    plan: ReductionPlan | None = None  # That of all its reductions.
     row: int = 0  # If not 0, some loads are contiguous across rows of this length, and so a group takes a tile.
-
-    @property
-    def turns(self) -> int:
-        """The elements of one thread. One alone keeps too few loads on their way to use all the bandwidth."""
-        if self.team or self.size < 2 * ENOUGH:
-            return 1
-        return max(min(self.size // ENOUGH, _MAX_TURNS, _MAX_UNROLLED // len(self.nodes)), 1)
+    unroll: int = 1  # The elements of one thread.
 
     @property
     def groups(self) -> int:
-        return -(-self._shares // self.turns)
-
-    @property
-    def _shares(self) -> int:
         if self.row:
-            return -(-self.row // TILE) * -(-self.size // (self.row * TILE))
-        return -(-self.size * (self.team.lanes if self.team else 1) // THREADS)
+            count = -(-self.row // TILE) * -(-self.size // (self.row * TILE))
+        else:
+            count = -(-self.size * (self.plan.lanes if self.plan else 1) // THREADS)
+        return -(-count // self.unroll)
 
     @property
     def nodes(self) -> list[Node]:
@@ -61,17 +91,20 @@ class Loop(NamedTuple):
 
     @property
     def label(self) -> str:
-        return "fused reduction" if self.team else "fused"
+        return "fused reduction" if self.plan else "fused"
 
     def heading(self, names: Mapping[Node, str]) -> str:
-        return f"for i < {self.size}{f' in tiles across rows of {self.row}' * bool(self.row)}:"
+        tiles = f" in tiles across rows of {self.row}" if self.row else ""
+        return f"for i < {self.size}{tiles}{f', {self.unroll} to a thread' if self.unroll > 1 else ''}:"
 
 
-class Sizes(NamedTuple):
-    batches: int
-    rows: int
-    columns: int
-    terms: int
+class MatmulSizes(NamedTuple):
+    """A batch of b products of an m-by-k and a k-by-n matrix."""
+
+    b: int
+    m: int
+    n: int
+    k: int
 
     @property
     def variables(self) -> list[Node]:
@@ -82,16 +115,16 @@ class Sizes(NamedTuple):
         return math.prod(self)
 
 
-class Product(NamedTuple):
-    """Stores for each b, m and n where the condition holds. In them `TOTAL` is the sum of left times right over k."""
+class Matmul(NamedTuple):
+    """Stores for each b, m and n where the condition holds. In them `ACCUMULATOR` is the sum over k of left * right."""
 
-    sizes: Sizes
+    sizes: MatmulSizes
     left: Node  # It does not depend on n, nor the right one on m.
     right: Node
     stores: tuple[Store, ...]
     condition: Node
     tile: tuple[int, int] = (TILE, TILE)  # The rows and columns of a group.
-    abreast: int = 1  # If 2, the stores serve two neighbouring columns, and their n counts such pairs.
+    width: int = 1  # If 2, the stores serve two neighbouring columns, and their n counts such pairs.
 
     @property
     def operands(self) -> tuple[Node, Node]:
@@ -99,29 +132,29 @@ class Product(NamedTuple):
 
     @property
     def blocks(self) -> tuple[int, int]:
-        return -(-self.sizes.rows // self.tile[0]), -(-self.sizes.columns // self.tile[1])
+        return -(-self.sizes.m // self.tile[0]), -(-self.sizes.n // self.tile[1])
 
     @property
     def groups(self) -> int:
-        return self.sizes.batches * math.prod(self.blocks)
+        return self.sizes.b * math.prod(self.blocks)
 
     @property
     def nodes(self) -> list[Node]:
-        return walk([*self.operands, self.condition, *(node for store in self.stores for node in store[1:])])
+        return walk([*self.operands, self.condition, *(node for x in self.stores for node in (x.address, x.value))])
 
     @property
     def label(self) -> str:
-        return "fused product"
+        return "fused matmul"
 
     def heading(self, names: Mapping[Node, str]) -> str:
-        total = f"total = sum({names[self.left]} * {names[self.right]})"
+        total = f"acc0 = sum({names[self.left]} * {names[self.right]})"
         return f"for b, m, n, k < {_listed(self.sizes)} in tiles of {self.tile}, if {names[self.condition]}, {total}:"
 
 
 class Program(NamedTuple):
-    """Its loops are independent, and each has groups of its own. Offsets are left to the views, so it can be shared."""
+    """A shader's independent loops, each with groups of its own. Offsets are left to the views, so it can be shared."""
 
-    loops: tuple[Loop | Product, ...]
+    loops: tuple[Loop | Matmul, ...]
     inputs: tuple[torch.dtype, ...]  # The views that are only read.
     outputs: tuple[torch.dtype, ...]
 
@@ -134,49 +167,54 @@ class Program(NamedTuple):
     def __str__(self) -> str:
         lines = [f"kernel({_listed(self.inputs)}) -> ({_listed(self.outputs)}):"]
         for loop in self.loops:
-            lines.append("")
-            first = len(lines) - 1
-            names: dict[Node, str] = {}
-            for node in loop.nodes:
-                names[node] = text = _text(node, [names[x] for x in node.args])
-                if node.args:
-                    names[node] = f"x{len(lines)}"
-                    lines.append(f"    {names[node]} = {text}")
-            lines[first] = f"  {loop.heading(names)}"
-            lines += [f"    v{target}[{names[place]}] = {names[value]}" for target, place, value in loop.stores]
+            lines += format_loop(loop, "v{}".format)
         return "\n".join(lines)
 
 
-class Fused(NamedTuple):
-    """An instruction's operator. Its arguments are the buffers that it only reads, and those that it also writes."""
+class FusedKernel(NamedTuple):
+    """A program with the places of its views. Its arguments are the buffers that it only reads, and also writes."""
 
     program: Program
     spans: tuple[tuple[int, int], ...]  # Each view's offset and size in its buffer, in bytes.
 
     @property
-    def label(self) -> str:
+    def name(self) -> str:
         return max(loop.label for loop in self.program.loops)
 
     @property
     def multiplications(self) -> int:
-        return sum(loop.sizes.multiplications for loop in self.program.loops if isinstance(loop, Product))
+        return sum(loop.sizes.multiplications for loop in self.program.loops if isinstance(loop, Matmul))
 
 
-def _listed(values: Iterable[Any]) -> str:
+def format_loop(loop: Loop | Matmul, name: Callable[[Source], str]) -> list[str]:
+    """A loop as lines of text, in which `name` stands for what is loaded and stored."""
+    names: dict[Node, str] = {}
+    lines: list[str] = []
+    for node in loop.nodes:
+        args = [names[x] for x in node.args]
+        names[node] = text = f"{name(node.view)}[{args[0]}]" if node.op is Op.LOAD else _text(node, args)
+        if node.args:
+            names[node] = f"x{len(lines)}"
+            lines.append(f"    {names[node]} = {text}")
+    stores = [f"    {name(target)}[{names[index]}] = {names[value]}" for target, index, value in loop.stores]
+    return [f"  {loop.heading(names)}", *lines, *stores]
+
+
+def _listed(values: Iterable[object]) -> str:
     return ", ".join(str(x).removeprefix("torch.") for x in values)
 
 
 def _text(node: Node, args: Sequence[str]) -> str:
-    if node.op == "sum":
-        parts = [f"{x}{f' * {n}' * (n != 1)}" for x, n in zip(args, node.detail[1:], strict=True)]
-        return " + ".join(parts + [str(indices.low(node))] * (indices.low(node) > 0 or not parts))
-    if node.op == "digit":
-        return f"{args[0]} // {node.detail[0]}{f' % {node.detail[1]}' * indices.wraps(node)}"
-    if node.op == "load":
-        return f"v{node.detail}[{args[0]}]"
-    if node in (TOTAL, NEXT_TOTAL):
-        return node.op
-    if not node.args:
-        return node.detail[0] if node.op == "variable" else repr(expressions.value_of(node))
-    details = () if node.detail is None else node.detail if isinstance(node.detail, tuple) else (node.detail,)
-    return f"{node.op}({_listed([*args, *details])})"
+    if node.op is Op.AFFINE:
+        start, *factors = node.params
+        parts = [f"{x}{f' * {n}' * (n != 1)}" for x, n in zip(args, factors, strict=True)]
+        return " + ".join(parts + [str(start)] * (start > 0 or not parts))
+    if node.op is Op.DIV_MOD:
+        return f"{args[0]} // {node.params[0]}{f' % {node.params[1]}' * indices.wraps(node)}"
+    if node.op is Op.ACCUMULATOR:
+        return f"acc{node.params[0]}"
+    if node.op is Op.VARIABLE:
+        return str(node.source)
+    if node.op is Op.LITERAL:
+        return repr(expressions.value_of(node))
+    return f"{node.op.value}({_listed([*args, *([node.plan] if node.op in REDUCTIONS else node.params)])})"

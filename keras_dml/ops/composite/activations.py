@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keras_dml.ops import reusing
+from keras_dml.ops.activations import relu_gradient
 from keras_dml.ops.composite.functions import Gradients, differentiable_gradients
-from keras_dml.ops.elementwise import SMALL, apply, constant, from_zero
+from keras_dml.ops.elementwise import SMALL, constant
 from keras_dml.tensors import buffers, wrappers
 from keras_dml.tensors.autograd_graph import needs_formula
 from keras_dml.tensors.recompute import Recompute
@@ -29,9 +29,7 @@ class Relu(torch.autograd.Function):
         (saved,) = ctx.saved_tensors
         if saved.dtype is torch.bool or needs_formula(grad):
             return grad.masked_fill(saved if saved.dtype is torch.bool else saved <= 0, 0)
-        # 0 where the gradient is stopped, and elsewhere NaN, which the minimum and the maximum pass over.
-        bound = reusing.sqrt(apply(from_zero, wrappers.plain(saved)))
-        return reusing.fmin(bound, torch.fmax(bound, grad))
+        return relu_gradient(wrappers.plain(grad), wrappers.plain(saved))
 
 
 class Relu6(torch.autograd.Function):

@@ -16,22 +16,23 @@ from torch import Tensor
 from keras_dml.dispatch.registry import shortcut
 from keras_dml.ops.composite.functions import Gradients, differentiable_gradients
 from keras_dml.ops.elementwise import SMALL
-from keras_dml.runtime.native import aten, primitive
+from keras_dml.primitives import linear, movement, pointwise, reduction
+from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, constants, memory, wrappers
 from keras_dml.tensors.autograd_graph import needs_formula
 from keras_dml.tensors.buffers import restride
 
-_sigmoid = shortcut(aten.sigmoid.default, torch.sigmoid)(primitive(aten.sigmoid.out))
-_tanh = shortcut(aten.tanh.default, torch.tanh)(primitive(aten.tanh.out))
-_prod = shortcut(aten.prod.dim_int, torch.prod)(primitive(aten.prod.int_out))
-_mm = shortcut(aten.mm.default, torch.mm)(primitive(aten.mm.out))
+_sigmoid = shortcut(aten.sigmoid.default, torch.sigmoid)(pointwise.sigmoid)
+_tanh = shortcut(aten.tanh.default, torch.tanh)(pointwise.tanh)
+_prod = shortcut(aten.prod.dim_int, torch.prod)(reduction.prod)
+_mm = shortcut(aten.mm.default, torch.mm)(linear.mm)
 _MAX_PARTS = 4
 
 
 def _at(sequence: Tensor, step: int) -> Tensor:
     """A copy of one step. Picking it by a held index compiles one operator, not one for each offset."""
     result = buffers.empty((1, *sequence.shape[1:]), sequence.dtype, sequence.device)
-    memory.index_select(sequence, 0, constants.iota(1, sequence.device, step), out=result)
+    movement.index_select(sequence, 0, constants.iota(1, sequence.device, step), out=result)
     return restride(result, result.shape[1:], result.stride()[1:])
 
 
@@ -66,7 +67,7 @@ def _gru_step(scores: Tensor, states: list[Tensor], hidden: Tensor) -> list[Tens
     blocks = scores.view(4, *hidden.shape)
     gates = blocks[:3].sigmoid()
     candidate = _at(gates, 2).mul_(blocks[0]).add_(_at(blocks, 3)).tanh()
-    memory.add(_at(gates, 1).mul_(states[0] - candidate), candidate, out=hidden)
+    pointwise.add(_at(gates, 1).mul_(states[0] - candidate), candidate, out=hidden)
     return [hidden]
 
 

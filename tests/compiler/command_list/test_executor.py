@@ -13,9 +13,8 @@ import torch
 
 import keras_dml
 from keras_dml.compiler.record.recording import record
-from keras_dml.executors import tiered
 from keras_dml.executors.command_list import schedule
-from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.executors.tiers import COMMAND_LIST
 from keras_dml.runtime import native, queues
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.unpoisoned
 
 
 def recorded(step, *inputs):
-    return record(step, inputs, []).finish(functools.partial(tiered.compile, executor=CommandList))
+    return record(step, inputs, []).finish(COMMAND_LIST.build)
 
 
 def commands_of(recording):
@@ -83,7 +82,7 @@ def test_independent_kernels_have_no_barrier_between_them(device):
     x = torch.ones(8, device=device)
     recording = recorded(lambda given: [torch.stack([given[0] * factor for factor in range(2, 12)])], x)
     assert recording([x])[0].sum().item() == 8 * 65
-    assert [len(wave) for wave in recording.executable._waves] == [1, 10, 1, 1]
+    assert [len(group) for group in recording.executable._groups] == [1, 10, 1, 1]
 
 
 def long_step(inputs):
@@ -96,7 +95,7 @@ def test_a_long_step_is_several_submissions(device):
 
 
 def test_heavy_kernels_are_submissions_of_their_own():
-    heavy, light = (schedule.Step(None, [], [], None, ("mm", []), side**3) for side in (2048, 64))
+    heavy, light = (schedule.Launch(None, [], [], None, ("mm", []), side**3) for side in (2048, 64))
     assert [*map(len, schedule.submissions([[light], [light], [heavy], [heavy], [light]]))] == [2, 1, 1, 1]
 
 
@@ -162,7 +161,7 @@ def test_gradients_that_nobody_reads_are_never_copied(device, counters):
         read(trainer.weights[0].grad)
         return (counters() - before).dispatches
 
-    assert dispatches(id) and dispatches(id) == len(trainer.run.executable.schedule.steps) <= dispatches(repr) - 10
+    assert dispatches(id) and dispatches(id) == len(trainer.run.executable.schedule.launches) <= dispatches(repr) - 10
 
 
 def test_a_step_that_adds_to_gradients_left_by_a_list_is_refused(device):
@@ -171,7 +170,7 @@ def test_a_step_that_adds_to_gradients_left_by_a_list_is_refused(device):
     attempt = record(
         lambda given: (given[0] @ trainer.weights[0]).sum().backward() or [], [trainer.batch()], trainer.weights
     )
-    assert "adds to the gradients" in attempt.finish(CommandList)
+    assert "adds to the gradients" in attempt.finish(COMMAND_LIST.build)
 
 
 def held(device):

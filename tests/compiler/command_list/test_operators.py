@@ -1,18 +1,16 @@
 """A list runs the operators that torch-directml does, so its results have the same bits."""
 
-import functools
-
 import pytest
 import torch
 from torch.nn import functional as F
 
-from keras_dml.compiler.graph import ALLOCATE, ON_HOST
+from keras_dml.compiler.passes import expand
 from keras_dml.compiler.record.recording import record
-from keras_dml.executors import tiered
-from keras_dml.executors.command_list import operators
-from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.executors.tiers import COMMAND_LIST
 from keras_dml.ops import elementwise
-from keras_dml.runtime import native
+from keras_dml.ops.activations import relu_gradient
+from keras_dml.primitives import movement, pointwise
+from keras_dml.primitives.base import BY_KERNEL
 
 UNARY = "abs ceil cos erf exp floor log neg round sign sigmoid sin sqrt tan tanh isnan isinf logical_not sum mean"
 BINARY = "add mul div pow minimum maximum eq lt le gt ge logical_and logical_or logical_xor"
@@ -45,7 +43,15 @@ CASES = {
     "reductions": lambda x: [x.amax(1), x.prod(1), x.norm(dim=2), x.cumsum(3), x.sum((0, 2)), x.mT.mean(3)],
     "indices": lambda x: [x.gather(1, at := x.argmax(1, keepdim=True)), x.scatter(1, at, x), x[:, at.flatten()[:5]]],
     "activations": lambda x: [F.leaky_relu(x, 0.3), F.gelu(x), x.softmax(1), x.log_softmax(-1)],
-    "from zero": lambda x: [elementwise.apply(elementwise.from_zero, x)],
+    "from zero": lambda x: [elementwise.apply(pointwise.from_zero, x)],
+    "made of others": lambda x: [
+        x.relu(),
+        relu_gradient(x.flip(0), x.relu()),
+        x - x.flip(1),
+        x / 41,
+        elementwise.overflowing(x.half()),
+        F.layer_norm(x[1], (5,)),
+    ],
     "products": lambda x: [x @ x.mT, x[0, 0].T @ x[1, 1]],
     "batch norm": lambda x: [F.batch_norm(x, x[1, :, 0, 0], x[1, :, 1, 0].abs(), x[1, :, 2, 0], x[1, :, 3, 0])],
     "max pool": with_gradient(lambda x: F.max_pool2d(x, (3, 2), (2, 1), (1, 0))),
@@ -74,14 +80,14 @@ def bits(x):
 @pytest.mark.parametrize("name", CASES)
 def test_the_same_bits_as_eager(name, dtype, device):
     attempt = record(lambda given: list(CASES[name](given[0])), [numbers(0, dtype).to(device)], [])
-    recording = attempt.finish(functools.partial(tiered.compile, executor=CommandList))
+    recording = attempt.finish(COMMAND_LIST.build)
     x = numbers(1, dtype).to(device)
     torch.testing.assert_close([*map(bits, recording([x]))], [*map(bits, CASES[name](x))], rtol=0, atol=0)
 
 
-def test_those_cases_reach_every_primitive_and_each_has_a_translation(device):
+def test_those_cases_reach_every_primitive_that_directml_runs(device):
     x = numbers(0, torch.float32).to(device)
     graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in CASES.values()]
-    on_device = {op for op in native.PRIMITIVES if op.namespace != ON_HOST}
-    computing = on_device - {ALLOCATE, native.aten._reshape_alias.default}
-    assert {each.op for graph in graphs for each in graph.instructions} >= computing == operators.TRANSLATIONS.keys()
+    computing = {each for each in BY_KERNEL.values() if not each.is_on_host} - {movement.empty, movement.restride}
+    assert {each.op for graph in graphs for each in expand(graph).instructions} >= computing
+    assert all(each.directml for each in computing)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from keras_dml.executors.command_list import packing
-from keras_dml.executors.command_list.packing import Item
+from keras_dml.executors.command_list.packing import Lifetime
 
 MAX_BYTES = (1 << 32) - 256
 
@@ -30,7 +30,7 @@ def test_random_lives(seed, singly, monkeypatch):
     monkeypatch.setattr(packing, "_SINGLY", singly)
     rng = random.Random(seed)
     sizes = [rng.randint(1, 1 << rng.randint(1, 25)) for _ in range(12)]
-    items = [Item(rng.choice(sizes), first := rng.randrange(60), first + rng.randrange(20)) for _ in range(120)]
+    items = [Lifetime(rng.choice(sizes), first := rng.randrange(60), first + rng.randrange(20)) for _ in range(120)]
     assert checked(items) >= packing.peak(items)
     checked(items, [rng.randint(1, 40 * MIB) for _ in range(5)])
 
@@ -38,8 +38,8 @@ def test_random_lives(seed, singly, monkeypatch):
 def training(scale):
     """Activations that shrink with depth and are kept for the backward pass, each with short-lived neighbours."""
     sizes = [int(scale * 98 * MIB) >> (layer // 12) >> (2 * (layer % 3 > 0)) for layer in range(48)]
-    kept = [Item(size, 2 * at, 200 - 2 * at) for at, size in enumerate(sizes)]
-    return kept + [Item(x.size, at, at + 2) for x in kept for at in (x.first, x.last)]
+    kept = [Lifetime(size, 2 * at, 200 - 2 * at) for at, size in enumerate(sizes)]
+    return kept + [Lifetime(x.size, at, at + 2) for x in kept for at in (x.first, x.last)]
 
 
 def test_a_training_step_wastes_little():
@@ -56,12 +56,12 @@ def test_parts_have_the_sizes_that_an_eager_step_has_used():
 
 
 def test_an_arena_passes_four_gibibytes_in_parts():
-    assert checked([*training(24), Item(MAX_BYTES, 0, 0)]) > 16 << 30
+    assert checked([*training(24), Lifetime(MAX_BYTES, 0, 0)]) > 16 << 30
 
 
 def test_the_work_grows_in_step_with_a_long_sequence(monkeypatch):
     placed, original = [], packing._largest_first
     monkeypatch.setattr(packing, "_largest_first", lambda items, parts: placed.extend(items) or original(items, parts))
-    items = [Item(8192 * (1 + at % 4), at, at + 3 if at % 2 else 100_000 - at) for at in range(50_000)]
+    items = [Lifetime(8192 * (1 + at % 4), at, at + 3 if at % 2 else 100_000 - at) for at in range(50_000)]
     assert sum(packing.pack(items).new_parts) <= 1.2 * packing.peak(items)
     assert len(placed) < 2200

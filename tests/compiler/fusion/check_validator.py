@@ -10,16 +10,14 @@ import struct
 import pytest
 import torch
 
-from keras_dml import kernels
-from keras_dml.compiler.passes import fusion
 from keras_dml.compiler.record.recording import record
 from keras_dml.d3d12 import com
-from keras_dml.executors import tiered
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import self_test
 from keras_dml.kernels.codegen.formulas import FORMULAS
+from keras_dml.kernels.codegen.loops import generate
 from keras_dml.kernels.dxil import container
-from keras_dml.kernels.ir.program import Fused, Loop
-from keras_dml.runtime import native
+from keras_dml.kernels.ir.program import FusedKernel, Loop
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import programs
 from tests.compiler.fusion.comparing import always
@@ -56,15 +54,14 @@ def sample(device):
     found = {}
 
     def collect(graph):
-        with native.raw_mode():
-            instructions = fusion.fuse(graph, always(2)).instructions
-            found.update((x.op.program, None) for x in instructions if isinstance(x.op, Fused))
-        return self_test.CommandList(graph)
+        instructions = FUSED_LIST.choosing(always(2)).lower(graph).instructions
+        found.update((x.op.program, None) for x in instructions if isinstance(x.op, FusedKernel))
+        return COMMAND_LIST.build(graph)
 
     for function, tensors in [*jobs, *map(programs.make, range(30))]:
         inputs = [x.to(device) for x in tensors]
         attempt = record(lambda given, function=function: list(function(*given)), inputs, [])
-        attempt.finish(lambda graph: tiered.compile(graph, collect))
+        attempt.finish(collect)
     self_test._probe(device, collect)
     return list(found)
 
@@ -74,19 +71,19 @@ def test_the_sample_is_wide(sample):
     assert len(sample) > 150 and {node.op for loop in loops for node in loop.nodes} >= FORMULAS.keys()
     assert {loop.tile for loop in loops if not isinstance(loop, Loop)} >= {(16, 16), (128, 128)}
     loops = [loop for loop in loops if isinstance(loop, Loop)]
-    assert any(loop.row for loop in loops) and {loop.team.adjacent for loop in loops if loop.team} == {False, True}
+    assert any(loop.row for loop in loops) and {loop.plan.adjacent for loop in loops if loop.plan} == {False, True}
     assert any(program.loops[1:] for program in sample) and max(len(x.inputs + x.outputs) for x in sample) > 8
 
 
 def test_it_accepts_them_all(sample):
     validate = Validator()
     for program in sample:
-        code = kernels.generate(program)
+        code = generate(program)
         assert validate(code) == code, program
 
 
 def test_it_refuses_a_wrong_one(sample):
-    code = kernels.generate(sample[0])
+    code = generate(sample[0])
     starts = struct.unpack_from("<5I", code, 32)
     parts = {code[at : at + 4]: code[at + 8 :][: struct.unpack_from("<I", code, at + 4)[0]] for at in starts}
     assert b"does not match" in Validator()(container.pack(parts | {b"SFI0": b"\1" + bytes(7)}))

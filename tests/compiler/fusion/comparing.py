@@ -1,23 +1,27 @@
 """Runs a function eagerly and from a fused list."""
 
-import functools
-
 import torch
 
+from keras_dml import engines
 from keras_dml.compiler.record.recording import record
-from keras_dml.executors import tiered
-from keras_dml.executors.command_list.executor import FusedList
+from keras_dml.executors.tiers import FUSED_LIST
 
 
 def always(number):
-    """A judge that takes this rival, or the last if there are fewer."""
-    return lambda theirs, multiplications, rivals: rivals[min(number, len(rivals) - 1)]
+    """A choice of this candidate for every matmul, or of the last if there are fewer."""
+    return lambda site: site.candidates[min(number, len(site.candidates) - 1)]
 
 
-def fused(function, inputs, judge=None):
+def use_target(monkeypatch, **sizes):
+    """Compile as for an adapter with these sizes, at which small tensors take the paths of large ones."""
+    target = (engine := engines.current()).target
+    monkeypatch.setattr(engine, "target", lambda device: target(device)._replace(**sizes))
+
+
+def fused(function, inputs, choose=None):
     """Its recording. The graph is `executable.graph`."""
     attempt = record(lambda given: list(function(*given)), [x.clone() for x in inputs], [])
-    recording = attempt.finish(functools.partial(tiered.compile, executor=lambda graph: FusedList(graph, judge)))
+    recording = attempt.finish((FUSED_LIST.choosing(choose) if choose else FUSED_LIST).build)
     assert not isinstance(recording, str), recording
     return recording
 
@@ -36,9 +40,9 @@ def assert_within_rounding(actual, expected, tolerance=None, note=""):
         torch.testing.assert_close(mine, theirs, rtol=relative, atol=relative * scale, equal_nan=True, msg=explain)
 
 
-def check(function, *inputs, tolerance=None, note="", judge=None):
+def check(function, *inputs, tolerance=None, note="", choose=None):
     """Fused is within rounding of eager, and repeats exactly. Gives the recording."""
-    recording = fused(function, [x.flip(0) for x in inputs], judge)
+    recording = fused(function, [x.flip(0) for x in inputs], choose)
     own = [[x.clone() for x in inputs] for _ in range(3)]
     first, second, expected = recording(own[0]), recording(own[1]), function(*own[2])
     assert_within_rounding([*first, *own[0]], [*expected, *own[2]], tolerance, note)

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from keras_dml import software
-from keras_dml.compiler.passes.fusion import grouping, teams
+from keras_dml.compiler.passes.fusion import grouping, reductions
 from keras_dml.d3d12 import Refused
 from keras_dml.kernels.dxil import builder
 from keras_dml.kernels.dxil.bitcode import FLOAT
-from keras_dml.ops import idioms
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Op
+from keras_dml.ops.elementwise import SMALL
 from tests.compiler.fusion.comparing import check, fused, names
 
 NAN, INF = torch.nan, torch.inf
@@ -34,7 +35,7 @@ def assert_as_on_cpu(function, device, *inputs, atol=0):
 def steps(recording):
     """The operations of its kernels."""
     loops = [loop for each in recording.executable.graph.instructions for loop in each.op.program.loops]
-    return sorted(x.op for loop in loops for x in loop.nodes if x.detail is None and x.op != "half_of")
+    return sorted(x.op for loop in loops for x in loop.nodes if x.detail is None and x.op is not Op.HALF_OF)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -57,7 +58,7 @@ def test_float16_casts_have_the_bits_of_the_cpu(device):
     values = HALVES.float().sort().values
     x = torch.cat([values, (values[1:] + values[:-1]) / 2, torch.tensor([65520, -65520, 7e4, 1e10, -3e38, 1e-30])])
     x = torch.cat([x, x.nextafter(x * 2), x.nextafter(x * 0)])
-    assert len(x) > idioms.SMALL
+    assert len(x) > SMALL
     for part in (x, x[1::101], x[:60_000].view(-1, 5, 4, 3, 2).permute(4, 2, 0, 3, 1)):
         assert_as_on_cpu(lambda x: [x.half(), x.half().float() * 2], device, part)
 
@@ -179,7 +180,9 @@ def test_many_sums_do_not_share_a_kernel(device):
 
     recording = check(function, torch.arange(80 * 64.0).view(80, 64).remainder(5).to(device))
     for each in recording.executable.graph.instructions:
-        assert sum(x.op == "reduce" for loop in each.op.program.loops for x in loop.nodes) <= teams.MAX_REDUCTIONS
+        assert (
+            sum(x.op in REDUCTIONS for loop in each.op.program.loops for x in loop.nodes) <= reductions.MAX_REDUCTIONS
+        )
 
 
 def test_many_tensors_do_not_share_a_kernel(device):

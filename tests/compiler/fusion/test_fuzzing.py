@@ -3,24 +3,25 @@
 import pytest
 import torch
 
-from keras_dml.compiler.passes.fusion import access, grouping, inlining, teams
-from keras_dml.kernels.ir import program
+from keras_dml.compiler.passes.fusion import grouping, inlining, reductions
 from tests.compiler.fusion import programs
-from tests.compiler.fusion.comparing import check
+from tests.compiler.fusion.comparing import check, use_target
 
 # With all but the first, small tensors take the paths of large ones.
 SETTINGS = {
-    "usual": {},
-    "tight": {(access, "LARGE"): 16, (inlining, "_SMALL"): 0, (inlining, "_FAR"): 2, (teams, "_FEWEST"): 1},
-    "short": {(inlining, "_MAX_NODES"): 6, (grouping, "_MAX_OPEN"): 2, (teams, "ENOUGH"): 64, (teams, "_MOST"): 8},
-    "turns": {(program, "ENOUGH"): 2, (access, "LARGE"): 16},
+    "usual": ({}, {}),
+    "tight": ({"cached_elements": 16}, {(inlining, "_SMALL"): 0, (inlining, "_FAR"): 2, (reductions, "_FEWEST"): 1}),
+    "short": ({"threads": 64}, {(inlining, "_MAX_NODES"): 6, (grouping, "_MAX_OPEN"): 2, (reductions, "_MOST"): 8}),
+    "unrolled": ({"threads": 2, "cached_elements": 16}, {}),
 }
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(100, 1100, 100))])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_random_programs(setting, first, device, monkeypatch):
-    for (module, name), value in SETTINGS[setting].items():
+    sizes, limits = SETTINGS[setting]
+    use_target(monkeypatch, **sizes)
+    for (module, name), value in limits.items():
         monkeypatch.setattr(module, name, value)
     start = 10_000 * list(SETTINGS).index(setting) + first
     for seed in range(start, start + (100 if first else 12)):

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 import keras_dml
-from keras_dml.compiler.passes import fusion
-from keras_dml.compiler.passes.fusion import access
 from keras_dml.executors import autotune
 from tests.compiler.fusion import models
-from tests.compiler.fusion.comparing import always
+from tests.compiler.fusion.comparing import always, use_target
 from tests.training import assert_close, distance
 
 
@@ -19,21 +17,21 @@ from tests.training import assert_close, distance
 def graphs(monkeypatch):
     """Each graph before and after. Small tensors count as large, and so take the paths of real ones."""
     seen, fuse = [], fusion.fuse
-    monkeypatch.setattr(access, "LARGE", 512)
-    monkeypatch.setattr(fusion, "fuse", lambda graph, judge: seen.append((graph, fuse(graph, judge))) or seen[-1][1])
+    use_target(monkeypatch, cached_elements=512)
+    monkeypatch.setattr(fusion, "fuse", lambda graph, choose: seen.append((graph, fuse(graph, choose))) or seen[-1][1])
     return seen
 
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training_and_predicting(name, monkeypatch, graphs):
     if name == "residual":
-        monkeypatch.setattr(autotune.Stopwatch, "__call__", staticmethod(always(0)))
+        monkeypatch.setattr(autotune.Autotuner, "choose", staticmethod(always(0)))
     (actual, executors), (expected, _) = (models.train(name, each, monkeypatch) for each in ("fused", "python"))
     assert executors == {"fused list"}
     assert_close(actual, expected, 1e-5)
     assert all(len(after.instructions) < 0.6 * len(before.instructions) for before, after in graphs)
     kinds = {each.name for _, after in graphs for each in after.instructions}
-    assert name != "residual" or ("fused product" in kinds and "convolution_overrideable" not in kinds)
+    assert name != "residual" or ("fused matmul" in kinds and "convolution_overrideable" not in kinds)
 
 
 def test_a_depthwise_block_needs_no_transposes(monkeypatch, graphs):

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from keras_dml.compiler.passes.fusion import decompositions, definitions
-from keras_dml.compiler.passes.fusion.windows import PLACES
+from keras_dml.compiler.passes import decompose, expand_unfusable
+from keras_dml.compiler.passes.fusion import lowerings
 from keras_dml.compiler.record.recording import record
 from keras_dml.kernels.ir import program
-from keras_dml.ops import idioms
-from keras_dml.ops.elementwise import follow, overflowing
+from keras_dml.primitives import pools
+from keras_dml.primitives.base import BY_NAME
 from tests.compiler.command_list.test_operators import CASES, numbers, with_gradient
 from tests.compiler.fusion.comparing import check, names
 
@@ -30,13 +30,12 @@ def test_every_primitive(name, dtype, device):
     check(CASES[name], numbers(1, dtype).to(device))
 
 
-def test_those_cases_reach_every_definition(device):
+def test_those_cases_reach_every_fused_lowering(device):
     x = numbers(0, torch.float32).to(device)
-    cases = [*CASES.values(), lambda x: [overflowing(follow(idioms.TO_HALF, x))]]
-    graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in cases]
-    graphs = list(map(decompositions.decompose, graphs))
-    defined = {each.op for graph in graphs for each in graph.instructions if definitions.define(each)}
-    assert defined == definitions._DEFINERS.keys()
+    graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in CASES.values()]
+    instructions = [each for graph in graphs for each in decompose(expand_unfusable(graph)).instructions]
+    lowered = {each.name for each in instructions if lowerings.as_expressions(each)}
+    assert lowered == {name for name, primitive in BY_NAME.items() if primitive.fused}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -118,7 +117,7 @@ def test_a_maximum_is_found_once_for_both_passes_unless_its_input_changes(device
         x = randn(2, 3, 8, 6).to(device)
         check(lambda x, change=change: function(x, change), x)
         graph = record(lambda given, change=change: function(given[0], change), [x], []).graph
-        assert [each.op for each in decompositions.decompose(graph).instructions].count(PLACES) == 1 + change
+        assert [each.op for each in decompositions.decompose(graph).instructions].count(pools.pool_argmax) == 1 + change
 
 
 @pytest.mark.parametrize("width", [1, 5, 130, 9001])

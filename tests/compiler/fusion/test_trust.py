@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from keras_dml import caches, kernels, reporting
-from keras_dml.compiler.passes import fusion
+from keras_dml import caches, reporting
+from keras_dml.compiler.passes.fusion import versions
 from keras_dml.d3d12 import Refused
-from keras_dml.executors import tiered
-from keras_dml.executors.command_list import plans, programs
-from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors import plan_cache, tiered
+from keras_dml.executors.command_list import programs
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST, PYTHON
 from keras_dml.executors.validation import self_test, trial
 from keras_dml.kernels.codegen.formulas import FORMULAS
+from keras_dml.kernels.ir.nodes import Op
 from tests.compiler.fusion.comparing import check
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
@@ -21,8 +22,8 @@ from tests.compiler.steps import Trainer, assert_like_the_cpu
 @pytest.fixture(autouse=True)
 def as_for_users(monkeypatch, tmp_path, device):
     """With a cache of its own, since some of these shaders are wrong."""
-    self_test.require(device, CommandList)
-    self_test.require(device, FusedList)
+    self_test.require(device, COMMAND_LIST)
+    self_test.require(device, FUSED_LIST)
     monkeypatch.delenv(tiered.VARIABLE, raising=False)
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
     monkeypatch.setattr(reporting, "_warned", set())
@@ -35,7 +36,7 @@ def train(device, steps=7):
     names = []
 
     def history(device):
-        trainer, losses = Trainer(device).record(executor=tiered.executor), []
+        trainer, losses = Trainer(device).record(executor=tiered.compile), []
         for _ in range(steps):
             losses.append(trainer())
             names.extend([trainer.run.executable.name] if device != "cpu" else [])
@@ -57,17 +58,17 @@ def test_a_large_step_is_fused_at_once(device, monkeypatch):
 
 
 def wrong_numbers(monkeypatch, device):
-    monkeypatch.setitem(FORMULAS, "tanh", FORMULAS["sigmoid"])
+    monkeypatch.setitem(FORMULAS, Op.TANH, FORMULAS[Op.SIGMOID])
     return "other numbers"
 
 
 def refused_shader(monkeypatch, device):
-    monkeypatch.setattr(kernels, "generate", lambda program: bytes(64))
+    monkeypatch.setattr(programs, "generate", lambda program: bytes(64))
     return "the driver refused (CreateComputePipelineState failed"
 
 
 def failed_self_test(monkeypatch, device):
-    monkeypatch.setitem(self_test._faults, (device, FusedList), "their self-test failed")
+    monkeypatch.setitem(self_test._faults, (device, FUSED_LIST.name), "their self-test failed")
     return "self-test failed"
 
 
@@ -96,7 +97,7 @@ def test_a_step_that_magnifies_rounding_passes_its_trial(device):
     weight = torch.randn(4099, generator=torch.Generator().manual_seed(0)).to(device)
     before = weight.cpu()
     attempt = self_test.record(lambda x: [y := x[0] * weight, (y - y.mean()).sum()], [weight * 2], [])
-    reference, candidate, inputs = tiered.PythonReplay(attempt.graph), FusedList(attempt.graph), [weight + 1]
+    reference, candidate, inputs = PYTHON.build(attempt.graph), FUSED_LIST.build(attempt.graph), [weight + 1]
     with pytest.raises(trial.Differs):
         trial.run(attempt.graph, inputs, candidate, reference)
     trial.run(attempt.graph, inputs, candidate, reference, rounds=True)
@@ -106,20 +107,20 @@ def test_a_step_that_magnifies_rounding_passes_its_trial(device):
 @pytest.mark.parametrize(
     ("name", "formula"),
     [
-        ("maximum", lambda a, b: FORMULAS["where"](FORMULAS["isnan"](a), a.constant(0), a.op("max", b))),
-        ("round_to_half", lambda x: x.where(x.op("abs").op("lt", 65520) | x.op("ne", x), 65504)),
+        (Op.MAXIMUM, lambda a, b: FORMULAS[Op.WHERE](FORMULAS[Op.ISNAN](a), a.constant(0), a.op("max", b))),
+        (Op.ROUND_TO_HALF, lambda x: x.where(x.op("abs").op("lt", 65520) | x.op("ne", x), 65504)),
     ],
 )
 def test_the_self_test_notices_a_driver_that_loses_nan_or_infinity(name, formula, device, monkeypatch):
     monkeypatch.setitem(FORMULAS, name, formula)
     with pytest.raises(Refused, match="wrong numbers"):
-        self_test.examine(device, FusedList)
+        self_test.examine(device, FUSED_LIST)
 
 
 def test_a_second_run_generates_and_tries_nothing_unless_the_cache_is_damaged(device, monkeypatch):
     monkeypatch.setenv(tiered.VARIABLE, " Fused ")
-    work, generate, run = [], kernels.generate, trial.run
-    monkeypatch.setattr(kernels, "generate", lambda program: work.append("shader") or generate(program))
+    work, generate, run = [], programs.generate, trial.run
+    monkeypatch.setattr(programs, "generate", lambda program: work.append("shader") or generate(program))
     monkeypatch.setattr(trial, "run", lambda *args, **options: work.append("trial") or run(*args, **options))
 
     def as_a_new_process():
@@ -135,9 +136,9 @@ def test_a_second_run_generates_and_tries_nothing_unless_the_cache_is_damaged(de
 
 
 def test_a_long_graph_is_fused_once_unless_its_constants_differ(device, monkeypatch):
-    runs, fuse = [], fusion.fuse
-    monkeypatch.setattr(plans, "_LONG", 0)
-    monkeypatch.setattr(fusion, "fuse", lambda *args, **options: runs.append(1) or fuse(*args, **options))
+    runs, fuse = [], versions.trace
+    monkeypatch.setattr(plan_cache, "_LONG", 0)
+    monkeypatch.setattr(versions, "trace", lambda *args, **options: runs.append(1) or fuse(*args, **options))
 
     def text(factor):
         weight = (torch.arange(6.0) + len(runs)).to(device) * factor

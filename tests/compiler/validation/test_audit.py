@@ -11,11 +11,12 @@ from keras_dml import caches, reporting
 from keras_dml.cli.doctor import command_lists
 from keras_dml.d3d12 import Refused
 from keras_dml.executors import tiered
-from keras_dml.executors.command_list import operators, programs
-from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.command_list import programs
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import audit, meta_commands, self_test, substitutes, verdicts
 from keras_dml.executors.validation.verdicts import Way
-from keras_dml.runtime import bindings, native
+from keras_dml.primitives.base import BY_KERNEL
+from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 
@@ -23,8 +24,8 @@ from tests.compiler.steps import Trainer, assert_like_the_cpu
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch, tmp_path, device):
     """A cache of its own, and a function that forgets what a process knows of the driver."""
-    self_test.require(device, CommandList)
-    self_test.require(device, FusedList)
+    self_test.require(device, COMMAND_LIST)
+    self_test.require(device, FUSED_LIST)
     monkeypatch.delenv(tiered.VARIABLE, raising=False)
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
     monkeypatch.setattr(tiered, "_OFTEN", 2)
@@ -45,14 +46,13 @@ def new_process(monkeypatch, tmp_path, device):
 
 def miscompile(monkeypatch, op, in_eager_work, in_lists):
     """As a driver does whose compiler spoils one of DirectML's own shaders."""
-    run, translate = native.run_kernel, operators.TRANSLATIONS[op]
+    run, translate = native.run_kernel, BY_KERNEL[op].directml
 
     def run_kernel(called, args, kwargs):
         return in_eager_work(run, args, kwargs) if called is op else run(called, args, kwargs)
 
     monkeypatch.setattr(native, "run_kernel", run_kernel)
-    monkeypatch.setitem(bindings._BINDINGS, op, bindings.through(run_kernel, op))
-    monkeypatch.setitem(operators.TRANSLATIONS, op, lambda *args: in_lists(translate(*args)))
+    monkeypatch.setitem(vars(BY_KERNEL[op]), "directml", lambda *args: in_lists(translate(*args)))
 
 
 def doubled_products(monkeypatch):
@@ -84,7 +84,7 @@ def warnings_of(function, *args):
 def training(name):
     def history(device):
         trainer = Trainer(device)
-        losses = [trainer(), trainer.record(executor=tiered.executor)(), trainer(), trainer()]
+        losses = [trainer(), trainer.record(executor=tiered.compile)(), trainer(), trainer()]
         assert device == "cpu" or trainer.run.executable.name == name
         return [*losses, *trainer.weights]
 
@@ -102,9 +102,9 @@ def test_a_wrong_product_is_caught_at_its_first_use_and_the_step_stays_fused(dev
 
 def test_our_product_takes_the_place_of_a_wrong_one_whatever_their_times(device, monkeypatch):
     def history(device):
-        trainer = Trainer(device, width=256, depth=1).record(rows=72, executor=tiered.executor)
+        trainer = Trainer(device, width=256, depth=1).record(rows=72, executor=tiered.compile)
         loss = trainer(72)
-        assert device == "cpu" or "fused product" in str(trainer.run.executable._rungs[0].made.graph)
+        assert device == "cpu" or "fused matmul" in str(trainer.run.executable._rungs[0].made.graph)
         return [loss, *trainer.weights]
 
     doubled_products(monkeypatch)
@@ -128,7 +128,7 @@ def test_where_a_fused_step_differs_the_cpu_decides_and_eager_work_follows(devic
         return [torch.linspace(-3, 3, 35).reshape(5, 7).to(device).tanh_()]
 
     floor_for_tanh(monkeypatch)
-    trainer, other = (Trainer(device).record(executor=tiered.executor) for _ in range(2))
+    trainer, other = (Trainer(device).record(executor=tiered.compile) for _ in range(2))
     assert warnings_of(lambda: [trainer(), other()]) == []  # A plain list has the same fault as eager work.
     (message,) = warnings_of(trainer)
     assert "gets tanh wrong" in message and "run the program again" in message
@@ -147,7 +147,7 @@ def test_where_a_fused_step_differs_the_cpu_decides_and_eager_work_follows(devic
 @pytest.mark.filterwarnings("ignore:The driver of")
 def test_the_self_test_does_not_blame_our_shaders_for_the_drivers(device, monkeypatch):
     floor_for_tanh(monkeypatch)
-    self_test.examine(device, FusedList)
+    self_test.examine(device, FUSED_LIST)
     assert set(verdicts.wrong_kernels(device)) == {"aten::tanh.out"}
     assert "the driver gets aten::tanh.out wrong" in "".join(command_lists._avoided(device))
 
@@ -203,7 +203,7 @@ def test_the_setting_takes_every_kind_of_meta_command_out_of_eager_work(text, de
     new_process()
     assert warnings_of(assert_like_the_cpu, layers, device) == []
     used = {(kernel[0], way) for (_, kernel), way in audit._substitutes}
-    assert used == {(op, Way.GENERIC) for op in meta_commands.PRIMITIVES}
+    assert used == {(op, Way.GENERIC) for op, primitive in BY_KERNEL.items() if primitive.has_meta_command}
 
 
 def test_a_mistake_in_the_setting(monkeypatch, new_process):

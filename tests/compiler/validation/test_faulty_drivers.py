@@ -7,7 +7,7 @@ import time
 import pytest
 
 from keras_dml import caches
-from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import crashes, self_test
 
 CONVOLVE = """
@@ -27,7 +27,7 @@ class Convolving(Trainer):
 def history(device):
     trainer = Convolving(device, 48, 1)
     seen = [trainer(16)]
-    trainer.record(16, tiered.executor)
+    trainer.record(16, tiered.compile)
     for _ in range(2):
         seen.append(trainer(16))
         if device != "cpu":
@@ -44,8 +44,8 @@ BOTH_LISTS = ["command list", "fused list"]
 @pytest.fixture
 def run(run_python, device, counters, tmp_path, monkeypatch):
     """Runs a script on a cache that has only the self-tests' verdicts. Gives its lines of output and its errors."""
-    self_test.require(device, CommandList, anew=not any(caches.folder().glob("self-tests/*")))
-    self_test.require(device, FusedList)
+    self_test.require(device, COMMAND_LIST, anew=not any(caches.folder().glob("self-tests/*")))
+    self_test.require(device, FUSED_LIST)
     shutil.copytree(caches.folder() / "self-tests", tmp_path / "my cäche/self-tests")
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path / "my cäche"))
 

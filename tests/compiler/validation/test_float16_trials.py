@@ -11,15 +11,14 @@ from keras_dml import caches
 from keras_dml.compiler.record.recording import record
 from keras_dml.executors import tiered
 from keras_dml.executors.command_list import programs
-from keras_dml.executors.command_list.executor import FusedList
-from keras_dml.executors.python_replay import PythonReplay
+from keras_dml.executors.tiers import FUSED_LIST, PYTHON
 from keras_dml.executors.validation import self_test, trial
 from keras_dml.kernels.codegen.formulas import FORMULAS
 
 
 @pytest.fixture(autouse=True)
 def in_float16(monkeypatch, tmp_path, device):
-    self_test.require(device, FusedList)
+    self_test.require(device, FUSED_LIST)
     monkeypatch.setenv(tiered.VARIABLE, "fused")
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
     monkeypatch.setattr(programs, "_made", {})
@@ -57,7 +56,7 @@ def test_noise_is_measured_with_a_nudge_that_outlasts_a_cast(device):
         return [(y - y.mean()).sum()]
 
     graph = record(step, [counts], []).graph
-    reference, candidate = PythonReplay(graph), FusedList(graph)
+    reference, candidate = PYTHON.build(graph), FUSED_LIST.build(graph)
     assert reference([counts])[0].item() != candidate([counts])[0].item()
     trial.run(graph, [counts], candidate, reference, rounds=True)
 

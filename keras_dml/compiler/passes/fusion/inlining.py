@@ -1,107 +1,124 @@
-"""Decides which results are stored. The others are computed again, from what is stored, wherever they are used."""
+"""The fusion pass. It decides which results are stored. The others are computed again wherever they are used."""
 
 import collections
-import dataclasses
 import functools
 
-from torch import Tensor
-
 from keras_dml import layout
-from keras_dml.compiler.graph import Buffer, Graph, Operand, Role
-from keras_dml.compiler.passes.fusion import access, grouping, teams, versions
-from keras_dml.compiler.passes.fusion.definitions import FEW_TERMS, At, Piece, Read
-from keras_dml.compiler.passes.fusion.versions import Action, Version
+from keras_dml.compiler.graph import Graph, Instruction
+from keras_dml.compiler.passes.fusion import access, grouping, literals, reductions, versions
+from keras_dml.compiler.passes.fusion.versions import BufferVersion, Definition
+from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.nodes import Node, walk
-from keras_dml.kernels.ir.program import Store
-from keras_dml.tensors import buffers, memory
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, loads, walk
+from keras_dml.kernels.ir.program import FusionGroup, Store, reach
+from keras_dml.operands import Buffer, Operand, Role
+from keras_dml.primitives.lowering import FEW_TERMS, At, Output, Read, address, load
 
 _MAX_NODES, _MAX_SOURCES = 120, 10
 _MAX_USES = 64  # What has more is taken in slices, as a sequence is. It is stored, so that each is contiguous.
 _MAX_BROADCAST = 8  # The nodes of a result that is computed again for each element that it is broadcast to.
 _SMALL = 64 << 10  # Up to this many bytes, it is the dispatch that costs.
 _FAR = 64  # In instructions.
-_MAX_KNOWN = 1 << 15  # A constant of up to this many elements is read back, to be a literal where it can.
 
 
-def inline(graph: Graph) -> tuple[list[grouping.Item], list[Operand]]:
-    """Groups of stores among the instructions that are left, and the graph's outputs."""
-    actions, last = versions.trace(graph)
-    inliner = _Inliner()
-    for at, action in enumerate(actions):
-        inliner.run(at, action)
-    return inliner.groups.finish(), [x._replace(buffer=last[x.buffer].buffer) for x in graph.outputs]
+def fuse(graph: Graph) -> Graph:
+    """Replace the instructions that have fused lowerings by loops, each of which does the work of many."""
+    definitions, last = versions.trace(graph)
+    inliner = _Inliner(graph.target())
+    for at, definition in enumerate(definitions):
+        inliner.run(at, definition)
+    outputs = [x._replace(buffer=last[x.buffer].buffer) for x in graph.outputs]
+    return _without_dead_stores(graph._replace(instructions=inliner.groups.finish(), outputs=outputs))
+
+
+def _without_dead_stores(graph: Graph) -> Graph:
+    wanted = {x.buffer for x in graph.outputs}
+    kept = []
+    for each in reversed(graph.instructions):
+        if isinstance(group := each.op, FusionGroup):
+            if not (stores := [x for x in group.stores if x.buffer in wanted or x.buffer.role is not Role.TEMPORARY]):
+                continue
+            each = Instruction.of(FusionGroup(group.size, stores)) if len(stores) < len(group.stores) else each
+            wanted.update(x.buffer for x in each.reads)
+        else:
+            wanted.update(each.buffers)
+        kept.append(each)
+    return graph._replace(instructions=kept[::-1])
 
 
 class _Inliner:
-    def __init__(self) -> None:
-        self.groups, self._at = grouping.Groups(), 0
-        self._depending: dict[Buffer, list[Version]] = collections.defaultdict(list)
-        self._needed_until: dict[Buffer, int] = collections.defaultdict(int)
-        self._known = functools.cache(_on_host)
+    """Takes a graph's instructions in order, and gives the stores that it decides on to its `groups`."""
 
-    def run(self, at: int, action: Action) -> None:
-        self._at, (instruction, definition, reads, writes) = at, action
+    def __init__(self, target: Target) -> None:
+        self.groups = grouping.Grouper(target)
+        self._target = target
+        self._at = 0
+        self._depending: dict[Buffer, list[BufferVersion]] = collections.defaultdict(list)
+        self._needed_until: dict[Buffer, int] = collections.defaultdict(int)
+        self._known = functools.cache(literals.on_host)
+
+    def run(self, at: int, definition: Definition) -> None:
+        self._at, (instruction, lowering, reads, writes) = at, definition
         for version in writes.values():
             if version.previous and not version.is_free:
                 version.buffer = version.previous.buffer
-        if definition is None:
+        if lowering is None:
             for version in writes.values():
                 self._before_writing(version.buffer)
             names = {old: version.buffer for old, version in (writes | reads).items()}
             self.groups.add_instruction(instruction.renamed(names))
         else:
-            if len(definition.pieces) == 1:
+            if len(lowering.outputs) == 1:
                 self._limit_sources(list(reads.values()))
             (version,), read = writes.values(), functools.partial(self._read, reads)
-            if version.is_free and len(definition.pieces) == 1:
-                self._define(version, definition.pieces[0], read)
+            if version.is_free and len(lowering.outputs) == 1:
+                self._define(version, lowering.outputs[0], read)
             else:
-                version.buffer = _temporary(version.buffer) if version.is_free else version.buffer
-                for piece in definition.pieces:
-                    self._store_in_place(version.buffer, piece, read)
+                version.buffer = version.buffer.temporary() if version.is_free else version.buffer
+                for output in lowering.outputs:
+                    self._store_in_place(version.buffer, output, read)
         for version in writes.values():
             self._needed_until[version.buffer] = max(self._needed_until[version.buffer], version.last_use)
 
-    def _limit_sources(self, operands: list[Version]) -> None:
-        """Stores an instruction's operands, if together they would need too many views."""
+    def _limit_sources(self, operands: list[BufferVersion]) -> None:
+        """Store an instruction's operands, if together they would need too many views."""
         values = [x.value for x in operands if x.value]
         if len(values) > 2 and len(access.sources(walk(values))) + len(operands) > grouping.MAX_VIEWS:
             for version in operands:
                 self._store(version)
 
-    def _read(self, sources: dict[Buffer, Version], x: Operand, at: At) -> Node:
+    def _read(self, sources: dict[Buffer, BufferVersion], x: Operand, at: At) -> Node:
         axes = zip(at[len(at) - len(x.shape) :], x.shape, x.strides, strict=True)
-        place = indices.total((index, stride) for index, size, stride in axes if size > 1)
-        return self._element(sources[x.buffer], place)
+        index = indices.affine(((each, stride) for each, size, stride in axes if size > 1), x.offset)
+        return self._element(sources[x.buffer], index)
 
-    def _element(self, version: Version, place: Node) -> Node:
+    def _element(self, version: BufferVersion, index: Node) -> Node:
         if version.value:
-            return expressions.substitute(version.value, {indices.variable("i", version.size): place})
-        return self._literal(load := access.load(version.buffer, place), (place,)) or load
+            return expressions.substitute(version.value, {indices.variable("i", version.size): index})
+        return self._literal(loaded := load(version.buffer, index), (index,)) or loaded
 
     def _with_literals(self, value: Node) -> Node:
-        has_any = any(self._literal(x, x.args) for x in walk([value]) if x.op == "load")
+        has_any = any(self._literal(x, x.args) for x in loads(walk([value])))
         return expressions.rewrite([value], self._literal)[0] if has_any else value
 
     def _literal(self, node: Node, args: tuple[Node, ...]) -> Node | None:
-        if node.op != "load" or not _is_known(node.detail):
+        if node.op is not Op.LOAD or not literals.is_known(node.buffer):
             return None
-        (values, is_uniform), (place,) = self._known(node.detail), args
-        if not is_uniform and indices.low(place) != place.high:
+        (values, is_uniform), (index,) = self._known(node.buffer), args
+        if not is_uniform and indices.min_value(index) != index.max_value:
             return None
-        return expressions.literal(values[min(place.high, len(values) - 1)].item())
+        return expressions.literal(values[min(index.max_value, len(values) - 1)].item())
 
-    def _define(self, version: Version, piece: Piece, read: Read) -> None:
-        """A write to part of a buffer is one to all of it, which elsewhere repeats what was there."""
-        x, previous = piece.target, version.previous
+    def _define(self, version: BufferVersion, output: Output, read: Read) -> None:
+        """Give a version its expression. A write to part of a buffer elsewhere repeats what was there."""
+        x, previous = output.target, version.previous
         is_dense = layout.is_dense(x.shape, x.strides)
         version.size = x.elements if is_dense and not previous else x.buffer.size
         rest = i = indices.variable("i", version.size)
         at, conditions = [indices.number(0)] * len(x.shape), []
         for axis in sorted((axis for axis, size in enumerate(x.shape) if size > 1), key=lambda axis: -x.strides[axis]):
-            whole = indices.digit(rest, x.strides[axis], version.size)
-            at[axis], rest = indices.within(whole, 0, x.shape[axis]), indices.digit(rest, 1, x.strides[axis])
+            whole = indices.div_mod(rest, x.strides[axis], version.size)
+            at[axis], rest = indices.within(whole, 0, x.shape[axis]), indices.div_mod(rest, 1, x.strides[axis])
             conditions.append(expressions.inside(whole, 0, x.shape[axis]))
         conditions.append(expressions.inside(rest, 0, 1))
 
@@ -110,11 +127,11 @@ class _Inliner:
             version.value = self._with_literals(whole)
             return self._is_worth_storing(version, walk([version.value]))
 
-        if is_stored := is_stored_with(piece.value(read, at)):
+        if is_stored := is_stored_with(output.value(read, at)):
             is_light = all(use.is_fused and use.elements is not None for use in version.uses)
             if previous and is_dense and is_light:  # It may be enough to store the part that is new.
-                self._store_in_place(part := _temporary(x.buffer, x.elements), piece, read)
-                is_stored = is_stored_with(access.load(part, indices.within(i, 0, x.elements)))
+                self._store_in_place(part := x.buffer.temporary(x.elements), output, read)
+                is_stored = is_stored_with(load(part, indices.within(i, 0, x.elements)))
         if is_stored:
             self._store(version)
             return
@@ -123,77 +140,58 @@ class _Inliner:
             self._depending[source].append(version)
             self._needed_until[source] = max(self._needed_until[source], version.last_use)
 
-    def _is_worth_storing(self, version: Version, nodes: list[Node]) -> bool:
+    def _is_worth_storing(self, version: BufferVersion, nodes: list[Node]) -> bool:
         uses, size, sources = version.uses, version.size, access.sources(nodes)
         if not all(use.is_fused for use in uses):
             return True
         if any(use.elements is None for use in uses):
-            return nodes[-1].op != "load"
+            return nodes[-1].op is not Op.LOAD
         if len(nodes) > _MAX_NODES or len(sources) > _MAX_SOURCES or len(uses) > _MAX_USES:
             return True
         visits = [(use.elements or 0) / size for use in uses]
-        if terms := sum(size * x.detail[1].extent for x in nodes if x.op == "reduce"):
+        if terms := sum(size * x.plan.extent for x in nodes if x.op in REDUCTIONS):
             return terms > FEW_TERMS or sum(visits) > 1.5 or any(use.reduces for use in uses)
-        if max(visits, default=0) > 2 and sum(x.high < 0 for x in nodes) > _MAX_BROADCAST:
+        if max(visits, default=0) > 2 and sum(x.max_value < 0 for x in nodes) > _MAX_BROADCAST:
             return True
         own, times = max(size * version.buffer.dtype.itemsize, _SMALL), sum(visits)
-        loaded = sum(min(access.reach(x), size) * x.detail.dtype.itemsize for x in nodes if x.op == "load")
+        loaded = sum(min(reach(x), size) * x.buffer.dtype.itemsize for x in loads(nodes))
         if (times - 1) * loaded > 1.05 * (times + 1) * own or loaded > max(17 * size, 4 * _SMALL):
             return True
-        is_scattered = any(map(access.is_across, nodes)) and not access.better_axis(nodes, size)
+        large = access.large_loads(nodes, self._target)
+        is_scattered = any(map(access.is_strided, large)) and not access.better_axis(large, size)
         if is_scattered and (times > 1 or any(use.reduces for use in uses)):
             return True
         kept = [x for x in sources if x.role is Role.TEMPORARY and self._needed_until[x] < version.last_use]
         return version.last_use - self._at > _FAR and sum(x.bytes for x in kept) > 1.05 * own
 
-    def _store(self, version: Version) -> None:
-        """What only fused kernels use is stored in the order of its operands. So transposes cancel."""
+    def _store(self, version: BufferVersion) -> None:
+        """Store a version. What only fused kernels use is stored in its operands' order, so transposes cancel."""
         if version.is_stored or not (value := version.value):
             return
-        version.buffer, version.value, version.is_stored = _temporary(version.buffer), None, True
+        version.buffer, version.value, version.is_stored = version.buffer.temporary(), None, True
         self._needed_until[version.buffer], i = version.last_use, indices.variable("i", version.size)
         is_free = all(use.is_fused for use in version.uses) and len(version.uses) <= _MAX_USES
-        if is_free and (axis := access.better_axis(walk([value]), version.size)):
+        if is_free and (axis := access.better_axis(access.large_loads(walk([value]), self._target), version.size)):
             value = expressions.substitute(value, {i: indices.transposed(i, *axis)})
-            version.value = access.load(version.buffer, indices.transposed(i, *axis[::-1]))
+            version.value = load(version.buffer, indices.transposed(i, *axis[::-1]))
         self._add(version.size, Store(version.buffer, i, value))
 
-    def _store_in_place(self, buffer: Buffer, piece: Piece, read: Read) -> None:
-        x, size = piece.target, piece.target.elements
+    def _store_in_place(self, buffer: Buffer, output: Output, read: Read) -> None:
+        x, size = output.target, output.target.elements
         at = indices.coordinates(i := indices.variable("i", size), x.shape, layout.memory_order(x.shape, x.strides))
-        place = indices.total(zip(at, x.strides, strict=True), piece.offset)
-        value = self._with_literals(piece.value(read, at))
+        index = address(x, at)
+        value = self._with_literals(output.value(read, at))
         self._before_writing(buffer)
-        if any(load.op == "load" and load.detail is buffer and load.args[0] is not place for load in walk([value])):
-            self._add(size, Store(aside := _temporary(buffer, size), i, value))  # Or threads would race.
-            value = access.load(aside, i)
-        self._add(size, Store(buffer, place, value))
+        if any(each.buffer is buffer and each.args[0] is not index for each in loads(walk([value]))):
+            self._add(size, Store(staged := buffer.temporary(size), i, value))  # Or threads would race.
+            value = load(staged, i)
+        self._add(size, Store(buffer, index, value))
 
     def _add(self, size: int, store: Store) -> None:
-        for each in teams.share_out(size, store):
+        for each in reductions.split_reductions(size, store, self._target):
             self.groups.add_store(*each)
 
     def _before_writing(self, buffer: Buffer) -> None:
         for version in self._depending.pop(buffer, ()):
             if version.last_use > self._at:
                 self._store(version)
-
-
-def _temporary(like: Buffer, size: int | None = None) -> Buffer:
-    return dataclasses.replace(like, role=Role.TEMPORARY, size=size or like.size, tensor=None)
-
-
-def literals(buffer: Buffer) -> bytes:
-    """All that kernels may have built in of a buffer's contents."""
-    return _on_host(buffer)[0].numpy().tobytes() if _is_known(buffer) else b""
-
-
-def _is_known(buffer: Buffer) -> bool:
-    return buffer.is_constant and buffer.size <= _MAX_KNOWN
-
-
-def _on_host(constant: Buffer) -> tuple[Tensor, bool]:
-    """Its elements, and whether they all have the same bits."""
-    values = memory.fetch(buffers.restride(constant.tensor, (constant.size,), (1,)))
-    data = values.numpy().tobytes()
-    return values, data == data[: constant.dtype.itemsize] * constant.size

@@ -1,17 +1,21 @@
-"""Follows what each buffer holds. Every write makes a version of it, and each version knows its uses."""
+"""Follows what each buffer holds: every write makes a version of it, and each version knows its uses."""
 
 import dataclasses
 from typing import NamedTuple
 
 from keras_dml import layout
-from keras_dml.compiler.graph import Buffer, Graph, Instruction, Operand, Role
-from keras_dml.compiler.passes.fusion.definitions import Definition, define
+from keras_dml.compiler.graph import Graph, Instruction
+from keras_dml.compiler.passes.fusion import lowerings
 from keras_dml.kernels.ir.nodes import Node
+from keras_dml.operands import Buffer, Operand, Role
+from keras_dml.primitives.lowering import Lowering
 
 _REWRITTEN = 8  # A write to this share of a temporary, or more, may rewrite all of it.
 
 
-class Use(NamedTuple):
+class VersionUse(NamedTuple):
+    """One instruction's use of a version."""
+
     at: int
     elements: int | None = None  # How many it reads. None is for a use that needs the version in memory.
     reduces: bool = False
@@ -19,11 +23,13 @@ class Use(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Version:
+class BufferVersion:
+    """What a buffer holds from one write to the next."""
+
     buffer: Buffer  # Where it is, once it is in memory.
-    previous: "Version | None" = None  # What the write leaves some of, or needs the buffer of.
+    previous: "BufferVersion | None" = None  # The one before, if this write does not replace all of it.
     is_free: bool = False  # Whether it can have a buffer of its own, or none.
-    uses: list[Use] = dataclasses.field(default_factory=list)
+    uses: list[VersionUse] = dataclasses.field(default_factory=list)
     is_stored: bool = False
     value: Node | None = None  # Its element i, unless that is simply in its buffer.
     size: int = 0  # How many elements that is for.
@@ -33,44 +39,51 @@ class Version:
         return self.uses[-1].at if self.uses else -1
 
 
-class Action(NamedTuple):
+class Definition(NamedTuple):
+    """An instruction, with its fused lowering if it has one, and the versions that it reads and makes."""
+
     instruction: Instruction
-    definition: Definition | None
-    reads: dict[Buffer, Version]
-    writes: dict[Buffer, Version]
+    lowering: Lowering | None
+    reads: dict[Buffer, BufferVersion]
+    writes: dict[Buffer, BufferVersion]
 
 
-def trace(graph: Graph) -> tuple[list[Action], dict[Buffer, Version]]:
-    """The instructions, and each buffer's last version."""
-    current: dict[Buffer, Version] = {}
-    replaceable: set[Version] = set()  # State that need not be stored, if the next write is fused and covers it too.
-    actions = []
+def trace(graph: Graph) -> tuple[list[Definition], dict[Buffer, BufferVersion]]:
+    """The graph in single-assignment form, and each buffer's last version."""
+    current: dict[Buffer, BufferVersion] = {}
+    replaceable: set[BufferVersion] = (
+        set()
+    )  # State that need not be stored, if the next write is fused and covers it too.
+    definitions = []
     for at, each in enumerate(graph.instructions):
-        definition = _definition(each, current)
-        reads = {x.buffer: current.setdefault(x.buffer, Version(x.buffer)) for x in each.reads}
-        visits = definition.visits if definition else [None] * len(each.reads)
+        lowering = _lowering(each, current)
+        reads = {x.buffer: current.setdefault(x.buffer, BufferVersion(x.buffer)) for x in each.reads}
+        visits = lowering.visits if lowering else [None] * len(each.reads)
         for x, elements in dict.fromkeys(zip(each.reads, visits, strict=True)):
-            reads[x.buffer].uses.append(Use(at, elements, bool(definition and definition.reduces), bool(definition)))
+            reads[x.buffer].uses.append(VersionUse(at, elements, bool(lowering and lowering.reduces), bool(lowering)))
         writes = {}
         for x in each.writes:
-            old, covers = current.get(x.buffer), bool(definition) and x.is_whole()
-            is_free = bool(definition) and _can_be_free(x, old)
-            new = current[x.buffer] = writes[x.buffer] = Version(x.buffer, None if covers else old, is_free)
+            old, covers = current.get(x.buffer), bool(lowering) and x.is_whole()
+            is_free = bool(lowering) and _can_be_free(x, old)
+            new = current[x.buffer] = writes[x.buffer] = BufferVersion(x.buffer, None if covers else old, is_free)
             if old and not covers:
-                old.uses.append(Use(at, x.buffer.size - x.elements, is_fused=True) if is_free else Use(at))
+                old.uses.append(
+                    VersionUse(at, x.buffer.size - x.elements, is_fused=True) if is_free else VersionUse(at)
+                )
             if covers and x.buffer.role is not Role.TEMPORARY:
                 replaceable.add(new)
                 if old and old in replaceable:
                     old.is_free = True
-        actions.append(Action(each, definition, reads, writes))
+        definitions.append(Definition(each, lowering, reads, writes))
     for x in graph.outputs:
-        current[x.buffer].uses.append(Use(len(actions)))
-    return actions, current
+        current[x.buffer].uses.append(VersionUse(len(definitions)))
+    return definitions, current
 
 
-def _can_be_free(x: Operand, old: Version | None) -> bool:
+def _can_be_free(x: Operand, old: BufferVersion | None) -> bool:
+    """Whether a write can be an expression for its whole buffer, and so need not be stored there."""
     is_enough = x.buffer.size <= _REWRITTEN * x.elements or (old is None and layout.is_dense(x.shape, x.strides))
-    return x.buffer.role is Role.TEMPORARY and is_enough and _is_nested(x)
+    return x.buffer.role is Role.TEMPORARY and not x.offset and is_enough and _is_nested(x)
 
 
 def _is_nested(x: Operand) -> bool:
@@ -79,12 +92,12 @@ def _is_nested(x: Operand) -> bool:
     return all(stride >= 1 + sum(step * (size - 1) for step, size in axes[:at]) for at, (stride, _) in enumerate(axes))
 
 
-def _definition(each: Instruction, current: dict[Buffer, Version]) -> Definition | None:
-    """Narrow elements are loaded through one view and stored through another, so they are never changed in place."""
-    if not (definition := define(each)):
+def _lowering(each: Instruction, current: dict[Buffer, BufferVersion]) -> Lowering | None:
+    """Its fused lowering, unless that would change narrow elements in place: loads and stores use two views."""
+    if not (lowering := lowerings.as_expressions(each)):
         return None
     (out,) = each.writes
     is_free = _can_be_free(out, current.get(out.buffer))
-    if len(definition.pieces) > 1:
-        return definition if is_free and out.is_whole() else None
-    return definition if is_free or out.buffer.dtype.itemsize == 4 else None
+    if len(lowering.outputs) > 1:
+        return lowering if is_free and out.is_whole() else None
+    return lowering if is_free or out.buffer.dtype.itemsize == 4 else None

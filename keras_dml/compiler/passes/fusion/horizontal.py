@@ -1,15 +1,16 @@
-"""Lets small loops share a dispatch: neighbours, and the links of long chains, such as a sequence's two directions."""
+"""Horizontal fusion: small loops share a dispatch. They are neighbours, or links of chains such as two directions."""
 
 import collections
 import heapq
 from collections.abc import Sequence
 
-from keras_dml.compiler.graph import Buffer, Instruction, Role
-from keras_dml.compiler.passes.fusion import grouping, teams
-from keras_dml.compiler.passes.fusion.definitions import FEW_TERMS
-from keras_dml.compiler.passes.fusion.grouping import Group, Item
+from keras_dml.compiler.graph import Graph, Instruction
+from keras_dml.compiler.passes.fusion import binding, grouping, reductions
+from keras_dml.kernels.ir.program import FusionGroup
+from keras_dml.operands import Buffer, Role
+from keras_dml.primitives.lowering import FEW_TERMS
 
-Bundle = list[Group] | Instruction
+Bundle = list[FusionGroup] | Instruction  # One dispatch.
 _MAX_SHARING = 1 << 20  # A longer loop fills the GPU, and is better off with a shader that others can use too.
 _MAX_LIGHT, _FEW_NODES = 1 << 22, 12
 _LONG = 16  # In links.
@@ -18,25 +19,27 @@ _TRIED = 4  # How many other links are tried beside one.
 _MAX_EARLY, _MAX_EARLY_BYTES = 64, 64 << 20  # What may run before its turn, so that a chain can go on.
 
 
-def bundles(items: Sequence[Item]) -> list[Bundle]:
-    order = _Order(items)
-    for at in range(len(items)):
+def batch_kernels(graph: Graph) -> Graph:
+    """Make kernels of the loops, with several in one where they can share it."""
+    order = _Order(graph.instructions)
+    for at in range(len(graph.instructions)):
         order.run(at)
-    return order.bundles
+    target = graph.target()
+    return graph._replace(
+        instructions=[binding.loop_kernel(x, target) if isinstance(x, list) else x for x in order.bundles]
+    )
 
 
-def _is_small(item: Item) -> bool:
-    if isinstance(item, Instruction):
-        return False
-    return item.size <= _MAX_SHARING and all(item.size * team.extent <= FEW_TERMS for team in item.teams)
+def _is_small(group: FusionGroup) -> bool:
+    return group.size <= _MAX_SHARING and all(group.size * plan.extent <= FEW_TERMS for plan in group.plans)
 
 
-def _is_light(group: Group) -> bool:
+def _is_light(group: FusionGroup) -> bool:
     """Whether it is little more than a copy, as of a weight, and so no burden to any kernel."""
-    return not group.teams and group.size <= _MAX_LIGHT and len(group.nodes) <= _FEW_NODES
+    return not group.plans and group.size <= _MAX_LIGHT and len(group.nodes) <= _FEW_NODES
 
 
-def _can_share(groups: list[Group], more: list[Group]) -> bool:
+def _can_share(groups: list[FusionGroup], more: list[FusionGroup]) -> bool:
     both = groups + more
     if not (all(map(_is_small, both)) or all(map(_is_light, more))):
         return False
@@ -46,16 +49,18 @@ def _can_share(groups: list[Group], more: list[Group]) -> bool:
     return (
         len(reads | writes) <= grouping.MAX_VIEWS
         and sum(len(x.nodes) for x in both) <= grouping.MAX_NODES
-        and sum(len(x.teams) for x in both) <= teams.MAX_REDUCTIONS
+        and sum(len(x.plans) for x in both) <= reductions.MAX_REDUCTIONS
         and all(x.dtype.itemsize == 4 for x in reads & writes)
     )
 
 
-def _predecessors(items: Sequence[Item]) -> list[set[int]]:
+def _predecessors(instructions: Sequence[Instruction]) -> list[set[int]]:
+    """For each instruction, those that must run before it."""
     writer: dict[Buffer, int] = {}
     readers: dict[Buffer, list[int]] = collections.defaultdict(list)
     found = []
-    for at, (reads, writes) in enumerate(map(grouping.touched, items)):
+    for at, instruction in enumerate(instructions):
+        reads, writes = ([x.buffer for x in side] for side in (instruction.reads, instruction.writes))
         earlier = {writer[x] for x in (*reads, *writes) if x in writer}
         found.append(earlier.union(*(readers.pop(x, ()) for x in writes)))
         for x in reads:
@@ -65,22 +70,26 @@ def _predecessors(items: Sequence[Item]) -> list[set[int]]:
 
 
 class _Order:
-    """Items keep their order, but for a link of another chain that is ready, and what must run just before that."""
+    """Orders instructions into bundles. Only a ready link of another chain moves up, with what it needs."""
 
-    def __init__(self, items: Sequence[Item]) -> None:
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
         self.bundles: list[Bundle] = []
-        self._items, self._before = items, _predecessors(items)
-        self._after: list[list[int]] = [[] for _ in items]
+        self._instructions, self._before = instructions, _predecessors(instructions)
+        self._after: list[list[int]] = [[] for _ in instructions]
         for at, earlier in enumerate(self._before):
             for each in earlier:
                 self._after[each].append(at)
-        small = [at for at, item in enumerate(items) if _is_small(item)]
+        small = [
+            at
+            for at, instruction in enumerate(instructions)
+            if isinstance(instruction.op, FusionGroup) and _is_small(instruction.op)
+        ]
         up, down = _depths(small, self._before), _depths(small[::-1], self._after)
         self._links = {at for at in small if up[at] + down[at] > _LONG}
         self._done: dict[int, int] = {}  # The bundle that each is in.
         self._ready: set[int] = set()  # The links that wait for no other link.
         self._waits = [len(earlier) + 1 for earlier in self._before]
-        self._release(range(len(items)))
+        self._release(range(len(instructions)))
 
     def _release(self, waiting: Sequence[int]) -> None:
         pending = list(waiting)
@@ -103,8 +112,8 @@ class _Order:
                 chosen.append(other)
         self._add(chosen)
 
-    def _groups(self, numbers: list[int]) -> list[Group]:
-        return [item for at in numbers if isinstance(item := self._items[at], Group)]
+    def _groups(self, numbers: list[int]) -> list[FusionGroup]:
+        return [op for at in numbers if isinstance(op := self._instructions[at].op, FusionGroup)]
 
     def _needed_by(self, link: int) -> list[int] | None:
         """What must run first, unless that is too much."""
@@ -114,11 +123,11 @@ class _Order:
             new = {at for at in self._before[pending.pop()] if at not in self._done} - found
             found |= new
             pending += new
-        made = {x for at in found for x in grouping.touched(self._items[at])[1] if x.role is Role.TEMPORARY}
+        made = {x.buffer for at in found for x in self._instructions[at].writes if x.buffer.role is Role.TEMPORARY}
         return None if pending or sum(x.bytes for x in made) > _MAX_EARLY_BYTES else sorted(found)
 
     def _add(self, numbers: list[int]) -> None:
-        item, groups = self._items[numbers[0]], self._groups(numbers)
+        instruction, groups = self._instructions[numbers[0]], self._groups(numbers)
         count = len(self.bundles)
         earliest = max(count - _BACK, 0, *(self._done[each] for at in numbers for each in self._before[at]))
         for place in reversed(range(earliest, count) if groups else ()):
@@ -126,7 +135,7 @@ class _Order:
                 host += groups
                 break
         else:
-            self.bundles.append(item if isinstance(item, Instruction) else groups)
+            self.bundles.append(groups or instruction)
             place = count
         self._done |= dict.fromkeys(numbers, place)
         self._ready.difference_update(numbers)

@@ -7,17 +7,17 @@ import torch
 from torch.nn import functional as F
 
 from keras_dml import caches
-from keras_dml.compiler.passes.fusion import definitions
 from keras_dml.executors import autotune
 from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.kernels.ir import program
+from keras_dml.primitives import linear
 from tests.compiler.fusion.comparing import always, check, fused, names
 
 
 @pytest.fixture(autouse=True)
 def none_is_small(monkeypatch):
-    monkeypatch.setattr(definitions, "FEW_TERMS", 0)
+    monkeypatch.setattr(linear, "FEW_TERMS", 0)
 
 
 def whole(device, *shape, dtype=torch.float32):
@@ -27,14 +27,14 @@ def whole(device, *shape, dtype=torch.float32):
 
 def tiles(recording):
     instructions = recording.executable.graph.instructions
-    return [each.op.program.loops[0].tile for each in instructions if each.name == "fused product"]
+    return [each.op.program.loops[0].tile for each in instructions if each.name == "fused matmul"]
 
 
 @pytest.mark.parametrize(("number", "tile"), [(0, (64, 64)), (1, (128, 64)), (2, (128, 128))])
 def test_each_tile_with_tails_transposes_and_special_values(number, tile, device):
     a, b = whole(device, 150, 37), whole(device, 37, 131)
     a[149, 36], a[3, 0], b[5, 130] = torch.nan, torch.inf, -torch.inf
-    assert tiles(check(lambda a, b: [a @ b, b.T @ a.T], a, b, judge=always(number))) == [tile] * 2
+    assert tiles(check(lambda a, b: [a @ b, b.T @ a.T], a, b, choose=always(number))) == [tile] * 2
 
 
 def test_float16_is_added_up_in_float32(device):
@@ -46,7 +46,7 @@ def test_float16_is_added_up_in_float32(device):
 
 def test_more_groups_than_an_axis_takes(device, monkeypatch):
     monkeypatch.setattr(program, "MAX_GROUPS", 4)
-    recording = check(lambda x: [x @ x.mT], whole(device, 7, 9, 5), judge=always(0))
+    recording = check(lambda x: [x @ x.mT], whole(device, 7, 9, 5), choose=always(0))
     assert recording.executable.graph.instructions[-1].op.program.grid == (4, 2)
 
 
@@ -67,14 +67,14 @@ def test_random_convolutions_and_their_gradients(first, device):
         x = whole(device, rng.randint(1, 3), inputs * groups, rng.randint(9, 14), rng.randint(9, 14), dtype=dtype)
         shape = (inputs * groups, outputs) if transposed else (outputs * groups, inputs)
         weight, bias = whole(device, *shape, *size, dtype=dtype), whole(device, outputs * groups, dtype=dtype)
-        assert len(tiles(check(function, x, weight, bias, judge=always(0), note=f"seed {seed}"))) >= 2
+        assert len(tiles(check(function, x, weight, bias, choose=always(0), note=f"seed {seed}"))) >= 2
 
 
 def test_nan_reaches_only_the_pixels_that_a_transposed_convolution_gives_it_to(device):
     x = whole(device, 1, 2, 5, 5)
     x[0, 0, 2, 2] = torch.nan
     weight = whole(device, 2, 3, 3, 3)
-    recording = check(lambda x, weight: [F.conv_transpose2d(x, weight, stride=2)], x, weight, judge=always(0))
+    recording = check(lambda x, weight: [F.conv_transpose2d(x, weight, stride=2)], x, weight, choose=always(0))
     assert tiles(recording) and recording([x, weight])[0].isnan().sum() == 3 * 9
 
 
@@ -85,8 +85,8 @@ def test_ours_does_the_work_of_the_kernel_after_it(device):
 
     x = whole(device, 2, 6, 9, 9)
     x[0, 0, 0, 0], x[1, 1, 4, 4] = torch.nan, -torch.inf
-    recording = check(block, x, whole(device, 6, 6, 3, 3), whole(device, 4, 6), judge=always(0))
-    assert names(recording) == ["fused product"]
+    recording = check(block, x, whole(device, 6, 6, 3, 3), whole(device, 4, 6), choose=always(0))
+    assert names(recording) == ["fused matmul"]
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_ours_does_the_work_of_the_kernel_after_it(device):
     ids=["other order", "also an output", "operand made later", "in place", "reduction", "operand changed"],
 )
 def test_a_kernel_that_cannot_run_with_it_stays_apart(function, device):
-    found = names(check(function, whole(device, 70, 70), judge=always(0)))
-    assert "fused product" in found and found[-1] != "fused product"
+    found = names(check(function, whole(device, 70, 70), choose=always(0)))
+    assert "fused matmul" in found and found[-1] != "fused matmul"
 
 
 @pytest.fixture
@@ -170,5 +170,5 @@ def test_a_choice_that_runs_out_of_memory_is_made_another_time(choose):
 def test_a_long_sum_with_few_results_is_made_in_parts(terms, dtype, device):
     a, b = whole(device, 2, 20, terms, dtype=dtype), whole(device, 2, terms, 30, dtype=dtype)
     a[0, 3, -1], b[1, 0, 5] = torch.nan, torch.inf
-    recording = check(lambda a, b: [(a @ b).relu()], a, b, judge=always(0))
-    assert recording.executable.graph.instructions[-2].op.program.loops[0].sizes.batches == 2 * (terms // 256)
+    recording = check(lambda a, b: [(a @ b).relu()], a, b, choose=always(0))
+    assert recording.executable.graph.instructions[-2].op.program.loops[0].sizes.b == 2 * (terms // 256)

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from keras_dml.compiler.passes.fusion import access, definitions
-from tests.compiler.fusion.comparing import always, check
-from tests.compiler.fusion.test_products import whole
+from keras_dml.kernels.ir.nodes import Op
+from keras_dml.primitives import linear
+from tests.compiler.fusion.comparing import always, check, use_target
+from tests.compiler.fusion.test_matmuls import whole
 
 
 def halves(device, *shape):
@@ -18,7 +19,7 @@ def last_program(recording):
 
 
 def loads(loop):
-    return sum(x.op == "load" for x in loop.nodes)
+    return sum(x.op is Op.LOAD for x in loop.nodes)
 
 
 def test_a_thread_takes_one_word_of_each_tensor(device):
@@ -43,20 +44,20 @@ def test_a_thread_takes_one_word_of_each_tensor(device):
     ids=["shifted", "odd", "transposed", "joined", "interleaved", "in place", "padded"],
 )
 def test_elements_that_do_not_fill_words_leave_their_neighbours_alone(function, device, monkeypatch):
-    monkeypatch.setattr(access, "LARGE", 16)
+    use_target(monkeypatch, cached_elements=16)
     check(lambda x: [y.clone() for y in function(x)], halves(device, 18, 22))
 
 
 def test_a_reduction_takes_its_terms_in_pairs(device):
     (loop,) = last_program(check(lambda x: [x.float().sum(1), x.float().amax(1)], halves(device, 5, 202))).loops
-    assert loop.team.extent == 101
+    assert loop.plan.extent == 101
 
 
 @pytest.mark.parametrize("number", range(3))
 def test_a_product_stores_words(number, device, monkeypatch):
-    monkeypatch.setattr(definitions, "FEW_TERMS", 0)
+    monkeypatch.setattr(linear, "FEW_TERMS", 0)
     a, b = halves(device, 150, 38), halves(device, 38, 134)
     a[149, 37], b[5, 133] = torch.nan, -torch.inf
     for function in (lambda a, b: [a @ b + b[0]], lambda a, b: [b.T @ a.T]):
-        program = last_program(check(function, a, b, judge=always(number)))
-        assert (program.loops[0].abreast, program.outputs) == (2, (torch.int32,))
+        program = last_program(check(function, a, b, choose=always(number)))
+        assert (program.loops[0].width, program.outputs) == (2, (torch.int32,))

@@ -1,0 +1,87 @@
+"""Shares a reduction out among threads. A long one with few results takes two kernels, as groups cannot meet."""
+
+from collections.abc import Callable
+
+import torch
+
+from keras_dml.engines.base import Target
+from keras_dml.kernels.ir import expressions, indices
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, ReductionPlan, loads, reductions, walk
+from keras_dml.kernels.ir.program import THREADS, Store, reach
+from keras_dml.operands import Buffer
+from keras_dml.primitives.lowering import load
+
+MAX_REDUCTIONS = 16  # In one kernel. Each takes 1 KiB of shared memory.
+# The terms of one thread. More would lose accuracy.
+_FEWEST = 8
+_MOST = 2048
+
+
+def split_reductions(size: int, store: Store, target: Target) -> list[tuple[int, Store]]:
+    """The stores to make in its place, each with its number of elements. A loop has one plan for all its reductions."""
+    stores: list[tuple[int, Store]] = []
+
+    def temporary(is_float: bool, count: int) -> Buffer:
+        return store.buffer.temporary(count, torch.float32 if is_float else torch.int32)
+
+    def stored_first(value: Node, count: int) -> Buffer:
+        buffer = temporary(value.is_float, count)
+        stores.append((count, Store(buffer, indices.variable("i", count), value)))
+        return buffer
+
+    planned = {x: _planned(x, size, stored_first, target.threads) for x in reductions(walk([store.value]))}
+    first = next((x.plan for x in planned.values()), None)
+    kept = [old for old, new in planned.items() if new.plan == first][:MAX_REDUCTIONS]
+    others = [x for x in planned if x not in kept]
+    for is_float in sorted({x.is_float for x in others}):  # They share a buffer, as a kernel has few views.
+        alike = [x for x in others if x.is_float == is_float]
+        buffer = temporary(is_float, len(alike) * size)
+        for number, old in enumerate(alike):
+            index = indices.affine([(indices.variable("i", size), 1)], number * size)
+            stores.append((size, Store(buffer, index, planned[old])))
+            planned[old] = load(buffer, index)
+    return [*stores, (size, store._replace(value=expressions.substitute(store.value, planned)))]
+
+
+def _planned(reduction: Node, size: int, stored_first: Callable[[Node, int], Buffer], threads: int) -> Node:
+    """A reduction with a plan, which is over partial results if it is long."""
+    combine = REDUCTIONS[reduction.op]
+    extent = reduction.plan.extent
+    (term,) = reduction.args
+    varying = [x for x in loads(walk([term])) if indices.step(x.args[0], "j")]
+    plan = _plan(size, extent, not varying or indices.step(max(varying, key=reach).args[0], "j") <= 2, threads)
+    if (parts := _parts(size, plan, threads)) == 1:
+        return expressions.reduce(combine, term, plan)
+    share = -(-extent // parts)
+    i = indices.variable("i", parts * size)
+    own = indices.variable("i", size)
+    j = indices.affine([(indices.div_mod(i, size, parts), share), (indices.variable("j", share), 1)])
+    moved = {own: indices.div_mod(i, 1, size), indices.variable("j", extent): indices.within(j, 0, extent)}
+    nothing = expressions.neutral(combine, term.is_float)
+    term = expressions.only_if([expressions.inside(j, 0, extent)], expressions.substitute(term, moved), nothing)
+    partial = stored_first(expressions.reduce(combine, term, plan._replace(extent=share)), parts * size)
+    index = indices.affine([(indices.variable("j", parts), size), (own, 1)])
+    return expressions.reduce(combine, load(partial, index), _plan(size, parts, False, threads))
+
+
+def _power_of_two(at_most: int) -> int:
+    return 1 << max(at_most, 1).bit_length() - 1
+
+
+def _plan(size: int, extent: int, adjacent: bool, threads: int) -> ReductionPlan:
+    """The lanes for a reduction. A short one waits for its loads, and takes more. A long one wants whole lines."""
+    is_short = size * extent <= threads * _FEWEST
+    most = THREADS if adjacent else THREADS // min(_power_of_two(2 * size - 1), 8 if is_short else 32)
+    if not adjacent and size >= threads:
+        most = 1
+    wanted = _power_of_two(extent * (1 + is_short) // _FEWEST)
+    return ReductionPlan(extent, min(most, max(wanted, 8 if adjacent else 1)), adjacent)
+
+
+def _parts(size: int, plan: ReductionPlan, threads: int) -> int:
+    """Into how many parts the terms are cut. It divides them evenly if it can, which saves a test for each."""
+    terms = plan.extent // plan.lanes
+    if terms <= 16 * _FEWEST:
+        return 1
+    wanted = max(min(threads // (size * plan.lanes), terms // (2 * _FEWEST)), -(-terms // _MOST))
+    return next((parts for parts in range(wanted, wanted // 2, -1) if not plan.extent % parts), wanted)

@@ -1,0 +1,45 @@
+"""Split-K: cuts a matmul's sum into parts, which a second kernel adds. Some have too few tiles without."""
+
+import torch
+
+from keras_dml.engines.base import Target
+from keras_dml.kernels.ir import indices
+from keras_dml.kernels.ir.expressions import inside, only_if, substitute, value_of
+from keras_dml.kernels.ir.nodes import Node, Op
+from keras_dml.kernels.ir.program import ACCUMULATOR, TILE, FusionGroup, Matmul, Store
+from keras_dml.primitives.lowering import ZERO, load, over
+
+_FEWEST_TERMS = 256
+_MOST_PARTS = 32
+
+
+def count(matmul: Matmul, target: Target) -> int:
+    """How many parts it takes to fill the adapter."""
+    if not value_of(matmul.condition):
+        return 1
+    wanted = max(min(target.matmul_groups // matmul.groups, matmul.sizes.k // _FEWEST_TERMS, _MOST_PARTS), 1)
+    return -(-matmul.sizes.k // _terms_of_a_part(matmul, wanted))
+
+
+def _terms_of_a_part(matmul: Matmul, parts: int) -> int:
+    return -(-matmul.sizes.k // (parts * TILE)) * TILE
+
+
+def split(matmul: Matmul, parts: int) -> tuple[Matmul, FusionGroup]:
+    """A matmul with a batch for each part, and the loop that adds them up and does the epilogue."""
+    old = matmul.sizes
+    new = old._replace(b=parts * old.b, k=_terms_of_a_part(matmul, parts))
+    size = old.b * old.m * old.n
+    b, m, n, term = new.variables
+    k = indices.affine([(indices.div_mod(b, old.b, parts), new.k), (term, 1)])
+    moved = {old.variables[0]: indices.div_mod(b, 1, old.b), old.variables[3]: indices.within(k, 0, old.k)}
+    left, right = (only_if([inside(k, 0, old.k)], substitute(x, moved), ZERO) for x in matmul.operands)
+    partial = matmul.stores[0].buffer.temporary(parts * size, torch.float32)
+    address = indices.affine([(b, old.m * old.n), (m, old.n), (n, 1)])
+    first = matmul._replace(sizes=new, left=left, right=right, stores=(Store(partial, address, ACCUMULATOR),))
+
+    i = indices.variable("i", size)
+    given: dict[Node, Node] = dict(zip(old.variables, indices.coordinates(i, old[:3]), strict=False))
+    given[ACCUMULATOR] = over(Op.ADD, [parts], lambda j: load(partial, indices.affine([(j[0], size), (i, 1)])))
+    stores = (Store(x.target, substitute(x.address, given), substitute(x.value, given)) for x in matmul.stores)
+    return first, FusionGroup(size, stores)

@@ -1,0 +1,89 @@
+"""The tiers: each way of running a graph, as its passes and its executor.
+
+To see a graph after each pass, turn this module's logger to DEBUG, or print what `Tier.stages` gives.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from keras_dml.compiler.executable import Executable
+from keras_dml.compiler.graph import Graph
+from keras_dml.compiler.passes import (
+    SIMPLIFY,
+    Pass,
+    batch_kernels,
+    decompose,
+    expand,
+    expand_unfusable,
+    fuse,
+    merge_aliases,
+)
+from keras_dml.compiler.passes.fusion import matmuls
+from keras_dml.compiler.verifier import verify
+from keras_dml.engines.base import LOCK
+from keras_dml.executors import plan_cache
+from keras_dml.executors.autotune import autotune
+from keras_dml.executors.command_list.executor import CommandList
+from keras_dml.executors.interpreter import Interpreter
+from keras_dml.kernels.ir import indices
+from keras_dml.runtime import native
+
+_log = logging.getLogger(__name__)
+
+
+class Tier(NamedTuple):
+    """One way of running a graph."""
+
+    name: str
+    passes: tuple[Pass, ...]
+    executor: Callable[[Graph], Executable]
+    # The last passes. They are slow, so their result is cached. Their shaders round otherwise than eager work.
+    fusion: tuple[Pass, ...] = ()
+
+    def stages(self, graph: Graph) -> Iterator[tuple[str, Graph]]:
+        """The name of each pass, with the graph that it gives."""
+        for rewrite in (*self.passes, *self.fusion):
+            yield rewrite.__name__, (graph := _run([rewrite], graph))
+
+    def lower(self, graph: Graph) -> Graph:
+        """The graph as the executor takes it."""
+        _log.debug("%s, as recorded:\n%s", self.name, graph)
+        graph = _run(self.passes, graph)
+        return verify(plan_cache.cached(graph, self.fusion, _run) if self.fusion else graph)
+
+    def build(self, graph: Graph) -> Executable:
+        """The graph, lowered and ready to be called."""
+        made = self.executor(self.lower(graph))
+        made.name = self.name
+        return made
+
+    def choosing(self, choose: matmuls.Choose) -> "Tier":
+        """The same tier, with this choice of matmul kernels in place of autotuning."""
+
+        def select_matmuls(graph: Graph) -> Graph:
+            return matmuls.select(graph, choose)
+
+        return self._replace(fusion=tuple(select_matmuls if each is autotune else each for each in self.fusion))
+
+
+FUSED_LIST = Tier(
+    "fused list",
+    (expand_unfusable, *SIMPLIFY, merge_aliases),
+    CommandList,
+    fusion=(decompose, fuse, autotune, expand, batch_kernels),
+)
+COMMAND_LIST = Tier("command list", (expand, *SIMPLIFY), CommandList)
+PYTHON = Tier("python", (expand, *SIMPLIFY), Interpreter)
+TIERS = FUSED_LIST, COMMAND_LIST, PYTHON  # The fastest first.
+
+
+def _run(passes: Sequence[Pass], graph: Graph) -> Graph:
+    with LOCK, native.raw_mode():
+        try:
+            for rewrite in passes:
+                graph = rewrite(graph)
+                _log.debug("after %s:\n%s", rewrite.__name__, graph)
+            return graph
+        finally:
+            indices.forget()
