@@ -20,7 +20,8 @@ from keras_dml.runtime.native import aten
 from keras_dml.tensors.constants import Number
 from keras_dml.torch_compat import OpOverload
 
-_GELU_SCALE, _GELU_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBE = 0.044715
 
 
 def _formula(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

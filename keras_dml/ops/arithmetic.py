@@ -181,13 +181,15 @@ def power(x: Operand, exponent: Operand) -> Tensor:
     dtype, device = promote(x, exponent)
     if computing(dtype) not in FLOATS:
         raise Unsupported("DirectML has no exact integer power")
-    base, y = operand(x, torch.float32, device), operand(exponent, torch.float32, device)
+    base = operand(x, torch.float32, device)
+    y = operand(exponent, torch.float32, device)
     magnitude = apply(pointwise.absolute, base)
     result = torch.where(
         (y == 0) | (magnitude == 1) & (base > 0).logical_or(~y.isnan()), 1.0, apply(pointwise.power, magnitude, y)
     )
     if isinstance(x, Tensor) or x < 0:
-        half, whole = y * 0.5, y.floor() == y
+        half = y * 0.5
+        whole = y.floor() == y
         signed = torch.where(whole & (half.floor() != half), -result, result)
         real = whole | base.isinf() | (base == 0)
         result = torch.where(signbit(base), torch.where(real, signed, constant(torch.nan, base)), result)

@@ -74,7 +74,8 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
     if x.dim() == 5:
         planes = _forward(_slabs(x, weight.shape, geometry), weight.flatten(1, 2), bias, geometry.planar())
         return planes.unflatten(0, (len(x), -1)).transpose(1, 2).contiguous()
-    x, weight = memory.contiguous(wrappers.plain(x)), memory.contiguous(wrappers.plain(weight))
+    x = memory.contiguous(wrappers.plain(x))
+    weight = memory.contiguous(wrappers.plain(weight))
     return _convolve(x, weight, bias, geometry)
 
 
@@ -117,14 +118,18 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry
     if x.dim() == 3:
         return _weight_gradient(grad[:, :, None], x[:, :, None], weight[:, :, None], geometry.lifted())[:, :, 0]
     if x.dim() == 5:
-        planes, slabs = grad.transpose(1, 2).flatten(0, 1), _slabs(x, weight.shape, geometry)
+        planes = grad.transpose(1, 2).flatten(0, 1)
+        slabs = _slabs(x, weight.shape, geometry)
         return _weight_gradient(planes, slabs, weight.flatten(1, 2), geometry.planar()).reshape(weight.shape)
     stride, padding, dilation, groups = geometry
-    grad, x = memory.contiguous(wrappers.plain(grad)), memory.contiguous(wrappers.plain(x))
+    grad = memory.contiguous(wrappers.plain(grad))
+    x = memory.contiguous(wrappers.plain(x))
     axes = zip(x.shape[2:], grad.shape[2:], stride, padding, geometry.reach(weight.shape), strict=True)
     seen = [slice(n if pad else (count - 1) * step + reach) for n, count, step, pad, reach in axes]
     x = x[:, :, seen[0], seen[1]]  # Rows that no window has seen would give taps that the weight does not have.
-    (batch, outputs), inputs, taps = grad.shape[:2], weight.shape[1], (..., *map(slice, weight.shape[2:]))
+    (batch, outputs) = grad.shape[:2]
+    inputs = weight.shape[1]
+    taps = (..., *map(slice, weight.shape[2:]))
     if batch * weight.numel() <= _MAX_PARTIAL:  # Each sample is a group: a small weight alone would not fill the GPU.
         images = x.view(batch * groups, inputs, *x.shape[2:]).transpose(0, 1)
         filters = grad.view(batch * outputs, 1, *grad.shape[2:])
@@ -178,7 +183,8 @@ def convolution(
 ) -> Tensor:
     """Adds 3-D and grouped transposed convolutions, and corrects `output_padding`."""
     geometry = _geometry(x, weight, stride, padding, dilation, groups)
-    inputs, outputs = weight.shape[1] * groups, len(weight)
+    inputs = weight.shape[1] * groups
+    outputs = len(weight)
     inputs, outputs = (outputs, inputs) if transposed else (inputs, outputs)
     if x.shape[1] != inputs or len(weight) % groups:
         raise Unsupported("the channels do not match")

@@ -86,7 +86,8 @@ def quotient(a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -
     In float16, the reciprocal of a small divisor would overflow, and rounding from float32 needs no correction.
     """
     computing(dtype)
-    x, y = operand(a, torch.float32, device), operand(b, torch.float32, device)
+    x = operand(a, torch.float32, device)
+    y = operand(b, torch.float32, device)
     if dtype is torch.float16 or is_rough():
         return cast(apply(pointwise.div, x, y), dtype)
     if isinstance(b, Tensor) or abs(b) > LARGE_DIVISOR:
@@ -112,7 +113,10 @@ def _truncated(a: Tensor, b: Tensor) -> Tensor:
     """The quotient, rounded toward zero. For int64 it is a long division, each of whose steps settles 19 bits."""
     if a.dtype is torch.int32:
         return apply(pointwise.div, a, b)
-    scale, negated, steps, rest = _SHORT / b.float(), -b, [], a
+    scale = _SHORT / b.float()
+    negated = -b
+    steps = []
+    rest = a
     for _ in range(4):
         steps.append((rest.float() * scale).long())
         rest = rest + steps[-1] * negated

@@ -98,7 +98,8 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 @expanded("cast", fused=lambda x, dtype, out: movement.copy_fused(x, out))
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A cast as the CPU makes it. DirectML gets few pairs right, and torch-directml takes bytes through the host."""
-    source, device = x.dtype, x.device
+    source = x.dtype
+    device = x.device
     if dtype is torch.float64 and not adapters.has_float64(device.index):
         raise Unsupported("the adapter has no float64")
     if (source, dtype) == (torch.float32, torch.float16) and not rounding.casts_round(device):
@@ -211,7 +212,8 @@ def binary(run: Primitive, a: Operand, b: Operand, dtype: torch.dtype, device: t
     ):
         work = torch.float32
     elif work is not dtype:
-        a, b = _wrapped(a, dtype), _wrapped(b, dtype)
+        a = _wrapped(a, dtype)
+        b = _wrapped(b, dtype)
     operands = operand(a, work, device), operand(b, work, device)
     result = run(*operands) if run.expansion else apply(run, *operands)
     if not is_exact and torch_compat.is_in_backward():

@@ -28,7 +28,8 @@ def _bytes(x: Tensor) -> list[Tensor]:
     """The digits of an integer tensor in base 256, lowest first, as float32."""
     if x.element_size() == 1:
         return [cast(x, torch.float32)]
-    digits, rest = [], cast(x, torch.int32)
+    digits = []
+    rest = cast(x, torch.int32)
     for _ in range(x.element_size()):
         digits.append(rest & 255)
         rest = torch.div(rest - digits[-1], 256, rounding_mode="trunc")
@@ -37,7 +38,8 @@ def _bytes(x: Tensor) -> list[Tensor]:
 
 def _integer_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """A batch of exact products. DirectML multiplies only floats, which can add up 256 products of bytes exactly."""
-    (batch, rows, inner), columns = a.shape, b.shape[2]
+    (batch, rows, inner) = a.shape
+    columns = b.shape[2]
     if a.numel() * columns <= 1 << 22:
         work = computing(dtype)
         return cast((cast(a, work)[..., None] * cast(b, work)[:, None]).sum(2, dtype=work), dtype)
@@ -47,7 +49,8 @@ def _integer_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     spare = -inner % 256 if runs > 1 else 0
     left = torch.constant_pad_nd(a, [0, spare]).unflatten(2, (runs, -1)).transpose(1, 2).flatten(0, 1)
     right = torch.constant_pad_nd(b, [0, 0, 0, spare]).reshape(batch * runs, -1, columns)
-    lefts, rights = _bytes(left), _bytes(right)
+    lefts = _bytes(left)
+    rights = _bytes(right)
     terms = (product(x, y).int() * 256 ** (i + j) for i, x in enumerate(lefts) for j, y in enumerate(rights[: 4 - i]))
     return cast(functools.reduce(torch.add, terms).reshape(batch, runs, rows, columns).sum(1, dtype=torch.int32), dtype)
 
@@ -89,7 +92,8 @@ def _batched(a: Tensor, b: Tensor) -> Tensor:
 @shortcut(aten.bmm.default, lambda a, b, any_layout=False: torch.bmm(a, b))
 def product(a: Tensor, b: Tensor, any_layout: bool = False) -> Tensor:
     """A batch of products, or the transposes' product transposed if that copies less."""
-    a, b = wrappers.plain(a), wrappers.plain(b)
+    a = wrappers.plain(a)
+    b = wrappers.plain(b)
     if len(a) == 1:
         return mm(a[0], b[0])[None]
     if not b.stride(0):
@@ -114,7 +118,8 @@ def _plus(base: Tensor, result: Tensor, beta: Number, alpha: Number) -> Tensor:
     if base.dtype is not result.dtype or base.expand(result.shape).shape != result.shape:
         raise Unsupported("the addend does not match")
     if not result.is_floating_point():
-        alpha, beta = int(alpha), int(beta)
+        alpha = int(alpha)
+        beta = int(beta)
     result = result if alpha == 1 else result * alpha
     return torch.add(result, base, alpha=beta) if beta else result
 

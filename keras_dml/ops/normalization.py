@@ -53,7 +53,8 @@ def standardize(
     """
     x = memory.dense(wrappers.plain(x))
     order = layout.memory_order(x.shape, x.stride())
-    sizes, place = [x.shape[each] for each in order], order.index(axis)
+    sizes = [x.shape[each] for each in order]
+    place = order.index(axis)
     shape = sizes if (len(sizes), place) == (4, 1) else [*layout.around(sizes, place), 1]
     channels = restride(x, shape, layout.packed(shape))
     factor, offset, shift, spread = _vectors(x, axis, weight, bias, mean, variance)
@@ -97,9 +98,11 @@ def training_gradients(
     grad: Tensor, x: Tensor, axis: int, mean: Tensor, variance: Tensor, eps: float, weight: Tensor | None, for_x: bool
 ) -> Gradients:
     """The gradients of `standardize` for x, the weight and the bias, where the moments are x's own."""
-    axes, share = _others(x, axis), x.shape[axis] / x.numel()
+    axes = _others(x, axis)
+    share = x.shape[axis] / x.numel()
     unit = standardize(x, axis, mean, variance, eps, None, None)
-    for_weight, for_bias = (unit * grad).sum(axes), grad.sum(axes)
+    for_weight = (unit * grad).sum(axes)
+    for_bias = grad.sum(axes)
     if not for_x:
         return None, for_weight, for_bias
     residual = _scaled_plus(unit, axis, for_weight * -share, grad)
@@ -140,7 +143,8 @@ def batch_norm(
     if x.dim() < 2 or any(each is not None and each.shape != (x.shape[1],) for each in vectors):
         raise Unsupported("the parameters do not match the channels")
     y, weight, bias, mean, variance = _wide(x, *vectors)
-    kind, count = _kind(x, *vectors), x.numel() // x.shape[1]
+    kind = _kind(x, *vectors)
+    count = x.numel() // x.shape[1]
     if not training:
         if mean is None or variance is None:
             raise Unsupported("there are no running statistics")
@@ -210,7 +214,8 @@ def layer_norm(
         for each in (x.shape[lead:], *(p.shape for p in (weight, bias) if p is not None))
     ):
         raise Unsupported("the shapes do not match")
-    kind, kept = _kind(x, weight, bias), [*x.shape[:lead], *[1] * len(shape)]
+    kind = _kind(x, weight, bias)
+    kept = [*x.shape[:lead], *[1] * len(shape)]
     y, weight, bias = _wide(x, weight, bias)
     unit, mean, scale = _normalize_rows(y.reshape(-1, math.prod(shape)), eps)
     result = _affine(unit, weight, bias).contiguous().view(x.shape)

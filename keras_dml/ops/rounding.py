@@ -15,7 +15,8 @@ from keras_dml.primitives import movement, pointwise
 from keras_dml.runtime import native
 from keras_dml.tensors import buffers, constants, memory
 
-_STEP, _LEAST = 2.0**-10, 2.0**-24
+_STEP = 2.0**-10
+_LEAST = 2.0**-24
 
 
 @functools.cache

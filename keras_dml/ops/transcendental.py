@@ -126,7 +126,8 @@ def _signed(magnitude: Tensor, like: Tensor) -> Tensor:
 def _atan(x: Tensor) -> Tensor:
     """Cephes's reduction to [0, tan(pi / 8)], and its polynomial."""
     size = x.abs()
-    far, near = size > 1 + math.sqrt(2), size < math.sqrt(2) - 1
+    far = size > 1 + math.sqrt(2)
+    near = size < math.sqrt(2) - 1
     small = torch.where(far, -1 / size, torch.where(near, size, (size - 1) / (size + 1)))
     square = small * small
     series = (
@@ -152,7 +153,8 @@ def _cosh(x: Tensor) -> Tensor:
 
 
 def _asinh(x: Tensor) -> Tensor:
-    size, square = x.abs(), x * x
+    size = x.abs()
+    square = x * x
     near = (size + square / ((square + 1).sqrt() + 1)).log1p()
     return _signed(torch.where(size > 1e4, size.log() + math.log(2), near), x)
 
@@ -188,7 +190,8 @@ def _pair(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Operand, Op
 @kernel(aten.atan2.default)
 @_pair
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    rise, run = y.abs(), x.abs()
+    rise = y.abs()
+    run = x.abs()
     ratio = torch.where(rise == run, rise.sign(), rise / run)  # Two zeros, or two infinities.
     angle = ratio.atan()
     return _signed(torch.where(signbit(x), math.pi - angle, angle), y)

@@ -72,7 +72,8 @@ def partition(sizes: Sequence[int]) -> Iterator[list[int]]:
     for place in reversed(range(len(sizes))):
         if members and total + sizes[place] > _BUCKET:
             yield members
-            members, total = [], 0
+            members = []
+            total = 0
         members.append(place)
         total += sizes[place]
     yield members
@@ -82,12 +83,14 @@ class Buckets:
     """For gradients like these. They are made before a step is recorded, and serve all its replays."""
 
     def __init__(self, like: Sequence[Tensor], name: str, purpose: str = GRADIENTS) -> None:
-        self._shapes, device = [x.shape for x in like], like[0].device
+        self._shapes = [x.shape for x in like]
+        device = like[0].device
         self._members = list(partition([x.numel() for x in like]))
         dtype = torch.float64 if any(x.dtype is torch.float64 for x in like) else torch.float32
         sizes = (max(sum(like[at].numel() for at in each), 2) for each in self._members)  # No upload has one element.
         self._flats = [torch.zeros(size, dtype=dtype, device=device) for size in sizes]
-        self._check, self._turn = zlib.crc32(repr((name, self._shapes)).encode()) | 1, _turn(device)
+        self._check = zlib.crc32(repr((name, self._shapes)).encode()) | 1
+        self._turn = _turn(device)
         _purposes[self._check] = purpose
         self._send: Any
         self._receive: Any
@@ -121,7 +124,8 @@ def broadcast(tensors: Sequence[Tensor], group: Any = None) -> None:
     for dtype in dict.fromkeys(x.dtype for x in tensors):
         alike = [x for x in tensors if x.dtype is dtype]
         for members in partition([x.numel() for x in alike]):
-            parts, is_source = [alike[at] for at in members], dist.get_rank() == first
+            parts = [alike[at] for at in members]
+            is_source = dist.get_rank() == first
             hosts = [x.cpu() if is_source else torch.empty(x.shape, dtype=dtype, device="cpu") for x in parts]
             flat = torch.cat([x.reshape(-1) for x in hosts])
             with job.waiting("share their weights"):

@@ -16,14 +16,16 @@ from keras_dml.runtime import native
 from keras_dml.tensors import buffers
 
 Number = bool | int | float
-_MAX_ENTRIES, _MAX_BYTES = 1024, 64 << 20
+_MAX_ENTRIES = 1024
+_MAX_BYTES = 64 << 20
 _cache: collections.OrderedDict[Hashable, Tensor] = collections.OrderedDict()
 _bytes = 0
 
 
 def send(host: Tensor, device: torch.device) -> Tensor:
     """A new device tensor with a CPU tensor's values, dtype and memory order."""
-    shape, strides = tuple(host.shape), host.stride()
+    shape = tuple(host.shape)
+    strides = host.stride()
     if not layout.is_dense(shape, strides):
         host = host.contiguous()
         strides = host.stride()

@@ -63,7 +63,8 @@ def _gather(result: Tensor, root: Tensor, sizes: layout.Shape, steps: layout.Sha
     """Fill the start of result's buffer."""
     if len(sizes) < layout.MAX_RANK:
         # Row 1 of a two-row view whose rows lie `offset` apart.
-        rows, shape = restride(root, (2, *sizes), (offset, *steps)), (1, *sizes)
+        rows = restride(root, (2, *sizes), (offset, *steps))
+        shape = (1, *sizes)
         movement.index_select(
             rows, 0, constants.iota(1, root.device, 1), out=restride(result, shape, layout.packed(shape))
         )
@@ -102,7 +103,8 @@ def _positions(sizes: layout.Shape, steps: layout.Shape, offset: int, device: to
         return constants.table(("positions", sizes[axes], steps[axes], start), device, build)
 
     middle = min(range(len(sizes)), key=lambda axis: math.prod(sizes[:axis]) + math.prod(sizes[axis:]))
-    outer, inner = part(slice(middle), offset), part(slice(middle, None), 0)
+    outer = part(slice(middle), offset)
+    inner = part(slice(middle, None), 0)
     positions = buffers.empty((len(outer), len(inner)), torch.int32, device)
     pointwise.add(restride(outer, (len(outer), 1), (1, 1)), inner, out=positions)
     return restride(positions, (positions.numel(),), (1,))

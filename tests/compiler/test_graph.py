@@ -32,7 +32,7 @@ def test_each_stage_prints_as_the_manual_shows(device):
     x = torch.ones(3, 4, device=device)
 
     def step(given):
-        return [(given[0][1:] - given[0].new_ones(()).exp()).relu() @ weight]
+        return [(given[0][1:] - given[0].new_ones(()).exp()).relu().cumsum(1) @ weight]
 
     graph = record(step, [x], []).graph
     page = (Path(__file__).parents[2] / "docs/development/compiler.md").read_text(encoding="utf-8")
@@ -84,7 +84,7 @@ def written_at_an_offset(x, _):
         (lambda x, s: normalization.affine(x, 1, s, s, s), "multiply_add", "batch_norm"),
         (lambda x, _: x.bool(), "cast", "eq logical_not"),
         (lambda x, _: x[1].exp(), "strided_copy exp", "index_select exp"),
-        (written_at_an_offset, "exp strided_copy", "exp copy add scatter copy"),
+        (written_at_an_offset, "exp copy strided_copy", "exp copy copy add scatter copy"),
         (convolution_gradients, "convolution_input_gradient convolution_weight_gradient mul", None),
     ],
 )
@@ -96,7 +96,8 @@ def test_the_graph_says_what_is_meant(step, meant, in_directml, graph_of):
 
 
 def test_a_primitive_whose_parts_change_state_is_recorded_as_its_parts(graph_of):
-    assert "strided_copy" not in operators(graph_of(lambda x, s: s[1:].copy_(x[0, :2]).new_ones(1) * x))
+    graph = graph_of(lambda x, s: [s[1:].copy_(x[0, :2]), x.exp()][1])
+    assert operators(graph) == "copy copy add scatter copy exp"
 
 
 def written(graph, operand):

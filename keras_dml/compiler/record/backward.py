@@ -33,7 +33,9 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
 
     Nobody has asked for the one that is recorded here, so it runs in a context that keeps it from the user's code.
     """
-    tape, graph, inputs = attempt.tape, attempt.graph, attempt.inputs
+    tape = attempt.tape
+    graph = attempt.graph
+    inputs = attempt.inputs
     if tape.refusal:
         return tape.refusal
     outputs = [x for x in attempt.returned if x.requires_grad]
@@ -54,7 +56,8 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
         return "its weights have hooks"
     if sum({x.buffer: x.buffer.bytes for each in graph.instructions for x in each.writes}.values()) > 8 * MOST_KEPT:
         return TOO_LARGE
-    forward, leaves = list(tape.instructions), [*(x for x in inputs if x.requires_grad), *parameters]
+    forward = list(tape.instructions)
+    leaves = [*(x for x in inputs if x.requires_grad), *parameters]
     with torch.no_grad():
         upstream = [x.new_zeros(x.shape) for x in outputs]
     given = [tape.add_input(x) for x in upstream]
@@ -178,11 +181,14 @@ class Differentiable:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Differentiable, again: Again, *given: Tensor) -> tuple:
-        inputs, count = given[: len(call.saved_inputs)], len(call.differentiable)
+        inputs = given[: len(call.saved_inputs)]
+        count = len(call.differentiable)
         ctx.generator = torch.get_rng_state() if call.forward.draws else None
         found = call.forward(inputs)
         results, kept, ctx.old = found[:count], *_cut(found[count:], len(call.rewound))
-        ctx.call, ctx.again, ctx.inputs = call, again, inputs
+        ctx.call = call
+        ctx.again = again
+        ctx.inputs = inputs
         ctx.versions = [_versions(each, inputs) for each in call.sources]
         saved = [x for x, is_saved in zip(inputs, call.saved_inputs, strict=True) if is_saved]
         ctx.save_for_backward(*call.saved_state, *saved, *kept)
@@ -200,7 +206,8 @@ class _Node(torch.autograd.Function):
             call.is_outgrown = True
             found = iter(_by_running_again(ctx, given))
         else:
-            saved, count = ctx.saved_tensors[len(call.saved_state) :], sum(call.saved_inputs)
+            saved = ctx.saved_tensors[len(call.saved_state) :]
+            count = sum(call.saved_inputs)
             upstream = [_packed(x) for x in grads if x is not None]
             found = iter(call.backward([*saved[:count], *upstream, *saved[count:]]))
         wanted = [*ctx.needs_input_grad[2 : 2 + len(ctx.inputs)], *[True] * len(call.parameters)]
@@ -241,7 +248,8 @@ def _by_running_again(ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tens
     old = ctx.old
     with native.raw_mode():
         flat = [buffers.restride(x, (len(was),), (1,)) for x, was in zip(call.rewound, old, strict=True)]
-    present, shut = [x.detach().clone() for x in call.forward.written], [True]
+    present = [x.detach().clone() for x in call.forward.written]
+    shut = [True]
     try:
         _put(flat, old)
         with torch.enable_grad(), torch.random.fork_rng([]):

@@ -16,7 +16,8 @@ from keras_dml.tensors.autograd_graph import leaves_of, nodes_from
 
 Owner = Tensor | int  # A tensor, or the place of an argument.
 _grad: Any = vars(torch_compat.TensorBase)["grad"]  # Using it is not heard by a tracer.
-get_grad, set_grad = _grad.__get__, _grad.__set__
+get_grad = _grad.__get__
+set_grad = _grad.__set__
 _REACHES_OUT = "its backward pass goes on into what was computed before it; compute that inside too"
 _OLD_GRADIENTS = "it reads or adds to the gradients from before it"
 

@@ -12,7 +12,8 @@ class Meter(Tape):
 
     def _append(self, instruction: Instruction) -> None:
         sizes = [x.buffer.bytes for x in instruction.writes if x.buffer.role is Role.TEMPORARY]
-        self.largest, self._bound = max([self.largest, *sizes]), self._bound + sum(sizes)
+        self.largest = max([self.largest, *sizes])
+        self._bound = self._bound + sum(sizes)
         if self._bound > 1.01 * self.peak:  # Counting at every operator would take quadratic time.
             live = {buffer for _, buffer in list(self._buffers.values()) if buffer.role is Role.TEMPORARY}
             self._bound = sum(buffer.bytes for buffer in live)

@@ -56,11 +56,14 @@ class Tape:
         self.refuse(f"{reason} ({frame.f_code.co_filename}:{frame.f_lineno})" if frame else reason)
 
     def _bind(self, tensor: Tensor, buffer: Buffer) -> None:
-        key, buffers = id(tensor), self._buffers  # The callback runs no Python, which would swallow a Ctrl-C.
+        # The callback runs no Python, which would swallow a Ctrl-C.
+        key = id(tensor)
+        buffers = self._buffers
         buffers[key] = (weakref.ref(tensor, functools.partial(buffers.pop, key)), buffer)
 
     def _new(self, tensor: Tensor, role: Role, held: Tensor | None = None) -> Operand:
-        shape, strides = tuple(tensor.shape), tensor.stride()
+        shape = tuple(tensor.shape)
+        strides = tensor.stride()
         buffer = Buffer(role, tensor.dtype, tensor.device, layout.span(shape, strides), held)
         self._bind(tensor, buffer)
         if role in (Role.STATE, Role.INPUT):
@@ -233,7 +236,8 @@ class Tape:
             return self._bind(tensor, earlier)
         self.require_generator(before)
         self.draws[operand := self._new(tensor, Role.INPUT)] = draw
-        self._drawn[key], self._generator = operand.buffer, draws.state()
+        self._drawn[key] = operand.buffer
+        self._generator = draws.state()
 
     def require_generator(self, state: bytes) -> None:
         if state != self._generator:

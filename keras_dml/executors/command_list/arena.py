@@ -17,7 +17,8 @@ from keras_dml.runtime import native, pool, recovery, usage
 
 # A plan that needs no more has parts of its own: it neither keeps a large one alive, nor disturbs what lies in one.
 _PRIVATE = 4 << 20
-_LARGE, _WORTH_A_WAIT = 256 << 20, 64 << 20
+_LARGE = 256 << 20
+_WORTH_A_WAIT = 64 << 20
 
 
 @dataclasses.dataclass(eq=False)

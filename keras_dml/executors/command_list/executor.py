@@ -31,20 +31,23 @@ class CommandList:
     _placed: "_PlacedSchedule | None" = None
 
     def __init__(self, graph: Graph, is_generic: bool = False) -> None:
-        self.graph, self.device = graph, graph.device()
+        self.graph = graph
+        self.device = graph.device()
         with LOCK, native.raw_mode():
             self._queue = queues.of(self.device)
             self.schedule = Schedule(graph, self._queue, is_generic)
             self._arena = arena.of(self._queue)
             self._arena.tenants.add(self)
         self._groups = self.schedule.barrier_groups()
-        launches, lives = self.schedule.launches, self.schedule.lives(self._groups)
+        launches = self.schedule.launches
+        lives = self.schedule.lives(self._groups)
         self.costs = len(launches), packing.peak([packing.Lifetime(block.size, *life) for block, life in lives.items()])
         self._state = {x.home[:2] for x in self.schedule.blocks.values() if x.home}
         self._written = {x.block.home[:2] for launch in launches for x in launch.writes if x.block.home}
 
     def evict(self) -> bool:
-        placed, self._placed = self._placed, None
+        placed = self._placed
+        self._placed = None
         return placed is not None
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -72,7 +75,8 @@ class CommandList:
     def seconds(self) -> float:
         """What the kernels take, at best, for a graph with no inputs or outputs."""
         with LOCK, native.raw_mode():
-            commands, times = self._place().timed(), []
+            commands = self._place().timed()
+            times = []
             for _ in range(3):
                 commands.run()
                 times.append(sum(commands.seconds()))
@@ -93,7 +97,8 @@ class _PlacedSchedule:
     """A schedule with addresses."""
 
     def __init__(self, home: arena.Arena, plan: Schedule, barrier_groups: list[list[Launch]]) -> None:
-        self._queue, places = plan.queue, home.place(plan.lives(barrier_groups))
+        self._queue = plan.queue
+        places = home.place(plan.lives(barrier_groups))
         self._launches = [launch for group in barrier_groups for launch in group]
         self._transfers = [
             (number, *launch.transfer) for number, launch in enumerate(self._launches) if launch.transfer
@@ -106,7 +111,8 @@ class _PlacedSchedule:
             return use and (use.block.home or places[use.block][1]).part(use.offset, use.size)
 
         def dispatch(launch: Launch) -> Dispatch:
-            inputs, outputs = [*map(region, launch.inputs)], [*map(region, launch.outputs)]
+            inputs = [*map(region, launch.inputs)]
+            outputs = [*map(region, launch.outputs)]
             if launch.transfer:  # It has one side, which stands in for the other until a call gives that.
                 inputs = outputs = inputs or outputs
             return Dispatch(launch.kernel, inputs, outputs, region(launch.temporary))

@@ -21,7 +21,9 @@ class LazyOutputs:
     """One run's outputs in the arena. They are copied out together, when one is read or their place is needed."""
 
     def __init__(self, queue: Queue, regions: Mapping[Buffer, Region], parts: set[Part]) -> None:
-        self._queue, self._regions, self.parts = queue, regions, parts
+        self._queue = queue
+        self._regions = regions
+        self.parts = parts
         self._saved: dict[Buffer, Tensor] = {}
 
     def tensor(self, x: Operand) -> Tensor:
@@ -47,4 +49,5 @@ class LazyOutputs:
         ]
         if self.parts is held:
             Commands(self._queue, [[copies]]).run()
-            self._saved, self.parts = tensors, set()
+            self._saved = tensors
+            self.parts = set()

@@ -16,7 +16,8 @@ import numpy as np
 ALIGNMENT = 256
 _SMALLEST_PART = 256 << 10
 # Placing an item takes a look at all the others, so beyond the largest few thousand, items of one size share shelves.
-_SINGLY, _SHELF = 2048, 16 << 20
+_SINGLY = 2048
+_SHELF = 16 << 20
 Size = TypeVar("Size", int, np.ndarray)
 
 
@@ -55,7 +56,8 @@ def pack(items: Sequence[Lifetime], parts: Sequence[int] = ()) -> Packing:
         )
         for shelf in shelves
     ]
-    packing, places = _largest_first(wholes, parts), [(0, 0)] * len(items)
+    packing = _largest_first(wholes, parts)
+    places = [(0, 0)] * len(items)
     for shelf, (part, start) in zip(shelves, packing.places, strict=True):
         for at, offset in shelf.items():
             places[at] = part, start + offset
@@ -83,7 +85,8 @@ def _shelved(items: Sequence[Lifetime], chosen: Sequence[int]) -> list[dict[int,
 def _largest_first(items: Sequence[Lifetime], parts: Sequence[int]) -> Packing:
     """Part n has the addresses from n << 32. What lies between two parts is an item that never dies."""
     rows = np.empty((4, 2 * len(items) + len(parts) + 1), np.int64)  # Starts, ends, firsts and lasts.
-    count, places = 0, [(0, 0)] * len(items)
+    count = 0
+    places = [(0, 0)] * len(items)
     sizes: list[int] = []
 
     def occupy(*row: int) -> None:

@@ -21,7 +21,8 @@ class Notice:
     """Says once, if it takes long, what the user is waiting for."""
 
     def __init__(self, doing: str) -> None:
-        self._doing, self._due = doing, time.monotonic() + _PATIENCE
+        self._doing = doing
+        self._due = time.monotonic() + _PATIENCE
 
     def give_if_due(self) -> None:
         if time.monotonic() > self._due and sys.stderr:
@@ -30,7 +31,8 @@ class Notice:
 
 
 def compile(queue: Queue, programs: Iterable[Program]) -> dict[Program, Pipeline]:
-    wanted, found = dict.fromkeys(programs), {}
+    wanted = dict.fromkeys(programs)
+    found = {}
     notice = Notice(f"compiling {len(wanted)} kernels")
     for program in wanted:
         found[program] = _made[queue, program] = _made.get((queue, program)) or _pipeline(queue, program)

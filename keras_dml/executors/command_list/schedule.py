@@ -20,7 +20,10 @@ from keras_dml.runtime import queues
 
 # What a slow GPU takes, in seconds, for a dispatch, a byte and a multiplication. Between two submissions the desktop
 # gets its turn, even on a GPU that cannot interrupt one.
-_DISPATCH, _BYTE, _MULTIPLICATION, _SUBMISSION = 20e-6, 1 / 20e9, 1 / 100e9, 0.05
+_DISPATCH = 20e-6
+_BYTE = 1 / 20e9
+_MULTIPLICATION = 1 / 100e9
+_SUBMISSION = 0.05
 _ALONE = 4 << 20  # A kernel that touches this many bytes fills the GPU, so its memory need not wait for its neighbours.
 _SMALL = 256 << 10  # Writing over a buffer of this many bytes saves too little to be worth a barrier.
 
@@ -144,7 +147,8 @@ class Schedule:
             self._block(buffer)
 
     def _fused(self, each: Instruction, op: FusedKernel, kernel: Kernel) -> Launch:
-        views, count = [*each.args[0], *each.writes], len(each.args[0])
+        views = [*each.args[0], *each.writes]
+        count = len(each.args[0])
         spans = zip(views, op.spans, strict=True)
         uses = [Access(self._block(x.buffer), directml.padded(size), offset) for x, (offset, size) in spans]
         label = each.name, sorted(views, key=lambda x: -x.elements)
@@ -181,11 +185,13 @@ class Schedule:
         is_full = True
         for number, launch in enumerate(self.launches):
             is_full |= number in self.pauses
-            reads, writes = {use.block for use in launch.reads}, {use.block for use in launch.writes}
+            reads = {use.block for use in launch.reads}
+            writes = {use.block for use in launch.writes}
             is_large = launch.bytes > _ALONE
             if is_full or is_large or not (written.isdisjoint(reads | writes) and read.isdisjoint(writes)):
                 barrier_groups.append([])
-                read, written = set(), set()
+                read = set()
+                written = set()
             barrier_groups[-1].append(launch)
             read |= reads
             written |= writes
@@ -209,13 +215,16 @@ def submissions(
 ) -> Iterator[list[Sequence[Launch]]]:
     """The barrier groups in runs that are short on a slow GPU, and that end at each pause."""
     taken: list[Sequence[Launch]] = []
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     for group in barrier_groups:
         seconds = sum(_DISPATCH + launch.bytes * _BYTE + launch.multiplications * _MULTIPLICATION for launch in group)
         if taken and (total + seconds > _SUBMISSION or count in pauses):
             yield taken
-            taken, total = [], 0.0
+            taken = []
+            total = 0.0
         taken.append(group)
-        total, count = total + seconds, count + len(group)
+        total = total + seconds
+        count = count + len(group)
     if taken:
         yield taken

@@ -70,13 +70,15 @@ def _key(op: OpOverload, args: tuple, kwargs: dict) -> Key:
 def _run(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     global _spent
     if (way := _settled.get(key := _key(op, args, kwargs))) is None:
-        way, name = _first_way(key), _name(key)
+        way = _first_way(key)
+        name = _name(key)
         if _spent > _BUDGET or _tries[key] >= _TRIES or caches.read(_KIND, name) is not None:
             _settled[key] = way
         elif not engines.current().is_dry_run():
             start = time.monotonic()
             result = _audit(key, args, kwargs, was_used=op not in MATMULS)
-            _tries[key], _spent = _tries[key] + 1, _spent + (seconds := time.monotonic() - start)
+            _tries[key] = _tries[key] + 1
+            _spent = _spent + (seconds := time.monotonic() - start)
             if key in _settled and seconds > _WORTH_A_FILE:
                 caches.write(_KIND, _name(key), b"")
             return result

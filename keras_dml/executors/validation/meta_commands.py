@@ -6,7 +6,8 @@ from keras_dml import environment, reporting
 from keras_dml.executors.validation import crashes
 from keras_dml.runtime import adapters
 
-VARIABLE, SUSPECT = "KERAS_DML_META_COMMANDS", "meta-command"
+VARIABLE = "KERAS_DML_META_COMMANDS"
+SUSPECT = "meta-command"
 _allowed: dict[torch.device, bool] = {}
 
 

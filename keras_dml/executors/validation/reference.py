@@ -49,7 +49,9 @@ class Reference:
     """A call's arguments on the host, and the judge of its results."""
 
     def __init__(self, op: OpOverload, args: tuple, kwargs: dict) -> None:
-        self._op, self._args, self._kwargs = op, fallback.each(to_host, args), kwargs
+        self._op = op
+        self._args = fallback.each(to_host, args)
+        self._kwargs = kwargs
         self.is_telling = False  # Whether the last comparison could have shown a fault.
 
     @classmethod
@@ -72,7 +74,8 @@ class Reference:
         if self._op in MATMULS and not all(x.abs().max().item() < 1e18 for x in fallback.tensors(self._args)):
             return None  # A kernel may spread NaN to its neighbours, and a sum's order decides whether it overflows.
         try:
-            found, expected = memory.fetch(fallback.tensors(result)[0]), on_host(self._op, self._args, self._kwargs)[0]
+            found = memory.fetch(fallback.tensors(result)[0])
+            expected = on_host(self._op, self._args, self._kwargs)[0]
             fault = self._difference(found, expected)
         except errors.DeviceRemovedError:
             raise

@@ -24,9 +24,13 @@ from keras_dml.executors.tiers import COMMAND_LIST, PYTHON, Tier
 from keras_dml.executors.validation import audit, meta_commands, verdicts
 from keras_dml.runtime import adapters
 
-_KIND, _TIMEOUT, _STARTED, _PASSED = "self-tests", 300, "<started>", "<passed>"
+_KIND = "self-tests"
+_TIMEOUT = 300
+_STARTED = "<started>"
+_PASSED = "<passed>"
 REMEDY = " (`keras-dml doctor` tries anew)"
-_HOUR, _WRONG = 3600, "a list gave wrong numbers"
+_HOUR = 3600
+_WRONG = "a list gave wrong numbers"
 _NOT_THE_DRIVERS = re.compile("OutOfMemory|MemoryError|0x8007000E|KeyboardInterrupt")
 # These choose what a program runs on, and how.
 _NOT_PASSED_ON = {f"KERAS_DML_{name}" for name in ("DEVICE", "CHECK", "CPU_OPS", "FALLBACK")}
@@ -144,6 +148,7 @@ def _probe(device: torch.device, executor: Executor | None) -> list[Tensor]:
     def step(inputs: Sequence[Tensor]) -> list[Tensor]:
         x, image = inputs
         results = [x.relu(), x * 0, x.exp(), x.log(), x.tanh(), x.erf(), x.sigmoid(), x.half() * 3, x.half(), x > 1]
+        results.append(torch.fmax(x, x.log()))
         blurred = torch.nn.functional.conv2d(image, image[0, :, None, :3, :3], padding=1, groups=24)
         results.append(torch.nn.functional.conv2d(image, image[0, :, :3, :24].reshape(72, 24, 1, 1)).relu())
         return [*results, blurred.permute(0, 2, 3, 1).contiguous(), image.mean((0, 2, 3)), image.mean(), image.sum(1)]

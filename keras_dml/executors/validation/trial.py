@@ -19,8 +19,10 @@ from keras_dml.tensors import buffers, constants, memory
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _SAMPLE = 1 << 16  # How many of a large tensor's elements are compared.
-_NUDGE, _HALF_NUDGE = 2.0**-18, 2.0**-11
-_PATTERN, _SHORT = 4099, 8192
+_NUDGE = 2.0**-18
+_HALF_NUDGE = 2.0**-11
+_PATTERN = 4099
+_SHORT = 8192
 
 
 class Differs(Refused):
@@ -54,7 +56,9 @@ def run(
     """
     with native.raw_mode():
         changing = _flat(graph, inputs, (x for each in graph.instructions for x in each.writes))
-        state, before, starts = list(changing), [*map(memory.fetch, changing)], [*map(_sample, changing)]
+        state = list(changing)
+        before = [*map(memory.fetch, changing)]
+        starts = [*map(_sample, changing)]
 
     def step(executable: Run) -> tuple[Sequence[Tensor], list[Tensor]]:
         pool.drain(graph.device())
@@ -88,7 +92,8 @@ def run(
                 known = set(map(engines.current().region, changing))
                 read = _flat(graph, inputs, (x for each in graph.instructions for x in each.reads))
                 others = [x for x in read if x.is_floating_point() and engines.current().region(x) not in known]
-                state, before = [*state, *others], [*before, *map(memory.fetch, others)]
+                state = [*state, *others]
+                before = [*before, *map(memory.fetch, others)]
         nudge = _nudge(graph)
         for x, host in zip(state, before, strict=True):
             _restore([x], [_nudged(host, nudge) if rounds else host])

@@ -14,7 +14,8 @@ from keras_dml.kernels.ir.nodes import Op
 LARGE_DIVISOR = 2.0**126  # The reciprocal of a larger one is subnormal, and so may be zero.
 # Their sum is 2 pi. The first three are so short that their products with up to 500,000 turns are exact.
 TURN = (*(_parts := (25 / 4, 33 / 1024, 31 / 32768)), math.tau - sum(_parts))
-_SIGN, _INFINITY = -1 << 31, 0x7F800000
+_SIGN = -1 << 31
+_INFINITY = 0x7F800000
 
 
 def _flag(condition: Scalar) -> Scalar:
@@ -43,7 +44,8 @@ def _polynomial(x: Scalar, *coefficients: float) -> Scalar:
 
 def _erf(x: Scalar) -> Scalar:
     """Formula 7.1.26 of Abramowitz and Stegun. Near zero, where that cancels, it is the Taylor series."""
-    size, square = x.op("abs"), x * x
+    size = x.op("abs")
+    square = x * x
     t = x.constant(1) / (size * 0.3275911 + 1)
     tail = _polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592) * t * _exp(square * -1)
     series = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(5, -1, -1)]

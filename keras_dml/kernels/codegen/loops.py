@@ -22,7 +22,9 @@ def generate(program: Program) -> bytes:
     """A program's signed shader. Narrow elements are stored through typed views."""
     views = [View(FLOAT if x is torch.float32 else I32) for x in program.inputs]
     views += [View(FLOAT if x is torch.float32 else I32, x.itemsize < 4) for x in program.outputs]
-    shader, (width, height), start = Shader(THREADS, views), program.grid, 0
+    shader = Shader(THREADS, views)
+    (width, height) = program.grid
+    start = 0
     group = shader.group(0) + shader.group(1) * width if height > 1 else shader.group(0)
     writer = _LoopWriter(shader, (*program.inputs, *program.outputs))
     for loop in program.loops:
@@ -37,14 +39,17 @@ class _LoopWriter:
     """Writes loops into a shader."""
 
     def __init__(self, shader: Shader, dtypes: Sequence[torch.dtype]) -> None:
-        self._shader, self._dtypes, self._thread = shader, dtypes, shader.thread()
+        self._shader = shader
+        self._dtypes = dtypes
+        self._thread = shader.thread()
         self._unknown_zero = shader.group(2)
 
     def loop(self, loop: Loop | Matmul, group: Scalar) -> None:
         if isinstance(loop, Matmul):
             tiling.write(self._shader, self, loop, group)
             return
-        thread, i = self._thread, indices.variable("i", loop.size)
+        thread = self._thread
+        i = indices.variable("i", loop.size)
         if plan := loop.plan:
             rows = THREADS // plan.lanes
             row = thread // plan.lanes if plan.adjacent else thread % rows
@@ -85,8 +90,10 @@ class _LoopWriter:
         return element, element.op("below", loop.size) & column.op("below", loop.row)
 
     def _reduce(self, reductions: list[Node], plan: ReductionPlan, lane: Scalar, values: Values) -> None:
-        j, terms = indices.variable("j", plan.extent), [x.args[0] for x in reductions]
-        varying, nodes = {j}, walk(terms, values)
+        j = indices.variable("j", plan.extent)
+        terms = [x.args[0] for x in reductions]
+        varying = {j}
+        nodes = walk(terms, values)
         for node in nodes:
             if not varying.isdisjoint(node.args):
                 varying.add(node)
@@ -99,8 +106,10 @@ class _LoopWriter:
                 totals = [FORMULAS[op](total, now[term]) for total, op, term in zip(totals, ops, terms, strict=True)]
             return list(totals)
 
-        at_once, (whole, rest) = 4 if len(varying) <= _UNROLLED else 1, divmod(plan.extent, plan.lanes)
-        (turns, left), apart = divmod(whole, at_once), at_once * plan.lanes
+        at_once = 4 if len(varying) <= _UNROLLED else 1
+        (whole, rest) = divmod(plan.extent, plan.lanes)
+        (turns, left) = divmod(whole, at_once)
+        apart = at_once * plan.lanes
         totals = [self.value(expressions.neutral(REDUCTIONS[x.op], x.is_float), []) for x in reductions]
         if turns:
             totals = self._shader.repeat(turns, lambda turn, *sums: taken(turn * apart + lane, at_once, sums), totals)
@@ -114,7 +123,9 @@ class _LoopWriter:
 
     def _combine(self, ops: list[Op], totals: list[Scalar], plan: ReductionPlan, lane: Scalar) -> list[Scalar]:
         """Gives every lane the totals of its reduction."""
-        shader, thread, apart = self._shader, self._thread, 1 if plan.adjacent else THREADS // plan.lanes
+        shader = self._shader
+        thread = self._thread
+        apart = 1 if plan.adjacent else THREADS // plan.lanes
         arrays = [shader.shared(x.value.type, THREADS) for x in totals]
         for array, total in zip(arrays, totals, strict=True):
             shader.write(array, thread, total)

@@ -55,7 +55,8 @@ def _bound(pairs: Sequence[tuple[Node, Scalar]]) -> Values:
 
 def _sectors(operand: Node, along: Node, variables: Sequence[Node]) -> float:
     """How many pieces of memory neighbouring threads fetch, for each thread, if they differ along this variable."""
-    places, count = [x.args[0] for x in walk([operand]) if x.op is Op.LOAD], min(TILE, along.max_value + 1)
+    places = [x.args[0] for x in walk([operand]) if x.op is Op.LOAD]
+    count = min(TILE, along.max_value + 1)
     middle = {x: indices.number(x.max_value // 2 // TILE * TILE) for x in variables}
     points = ({**middle, along: indices.affine([(middle[along], 1)], step)} for step in range(count))
     return len({expressions.substitute(x, at).max_value // SECTOR for at in points for x in places}) / count
@@ -65,23 +66,35 @@ class _Side:
     """The slices of one operand. The elements of a thread lie together there, in fours."""
 
     def __init__(self, shader: Shader, matmul: Matmul, axis: int, batch: Scalar, block: Scalar) -> None:
-        variables, thread, operand = matmul.sizes.variables, shader.thread(), matmul.operands[axis]
-        self._shader, self._batch, self._block, self._terms = shader, batch, block, matmul.sizes.k
-        self.size, self.length = matmul.sizes[1 + axis], matmul.tile[axis]
-        self.count, self._row = self.length // TILE, self.length + 4  # Spare ones spread the banks.
-        self._run, self._lane = min(self.count, 4), thread % TILE if axis else thread // TILE
+        variables = matmul.sizes.variables
+        thread = shader.thread()
+        operand = matmul.operands[axis]
+        self._shader = shader
+        self._batch = batch
+        self._block = block
+        self._terms = matmul.sizes.k
+        self.size = matmul.sizes[1 + axis]
+        self.length = matmul.tile[axis]
+        # Spare ones spread the banks.
+        self.count = self.length // TILE
+        self._row = self.length + 4
+        self._run = min(self.count, 4)
+        self._lane = thread % TILE if axis else thread // TILE
         self.width = matmul.width if axis else 1
         self._memory = shader.shared(FLOAT, _DEPTH * self._row)
         own, terms = (_sectors(operand, x, variables) for x in (variables[1 + axis], variables[3]))
-        self._variables, self._operands = [variables[0], variables[1 + axis], variables[3]], [operand]
+        self._variables = [variables[0], variables[1 + axis], variables[3]]
+        self._operands = [operand]
         along = 2 if terms < own else 1  # What neighbouring threads differ in.
         if self.count > 1 and self._variables[along].max_value % 2 and vectorize.loads_halves(operand):
             self._operands = vectorize.even_and_odd(operand, self._variables[along])
             self._variables[along] = vectorize.halved(self._variables[along])
         both = len(self._operands)
         wide, self._deep = (1, both) if along == 2 else (both, 1)  # The elements of one share.
-        across, turns = (_DEPTH if along == 2 else self.length) // both, self.length * _DEPTH // THREADS // both
-        near, far = thread % across, [thread // across + THREADS // across * each for each in range(turns)]
+        across = (_DEPTH if along == 2 else self.length) // both
+        turns = self.length * _DEPTH // THREADS // both
+        near = thread % across
+        far = [thread // across + THREADS // across * each for each in range(turns)]
         shares = [(x, near) if along == 2 else (near, x) for x in far]
         starts = {place: block * (self.length // wide) + place for place, _ in shares}
         self._shares = [(starts[place], depth) for place, depth in shares]
@@ -91,12 +104,14 @@ class _Side:
         ]
 
     def _slot(self, place: Scalar) -> Scalar:
-        lane, turn = place // self.width % TILE, place // (TILE * self.width) * self.width + place % self.width
+        lane = place // self.width % TILE
+        turn = place // (TILE * self.width) * self.width + place % self.width
         return turn // self._run * (TILE * self._run) + lane * self._run + turn % self._run
 
     def fetch(self, evaluate: _Evaluator, number: Scalar) -> Share:
         """This thread's share of a slice. Past the last row or column it is anything."""
-        terms, found = {depth: number * (_DEPTH // self._deep) + depth for _, depth in self._shares}, []
+        terms = {depth: number * (_DEPTH // self._deep) + depth for _, depth in self._shares}
+        found = []
         for place, depth in self._shares:
             given = _bound([*zip(self._variables, (self._batch, place, terms[depth]), strict=True)])
             found += [(evaluate.start(operand, given), terms[depth]) for operand in self._operands]
@@ -108,7 +123,8 @@ class _Side:
             self._shader.write(self._memory, slot, x)
 
     def factors(self, depth: Scalar) -> list[Scalar]:
-        first, run = depth * self._row + self._lane * self._run, self._run
+        first = depth * self._row + self._lane * self._run
+        run = self._run
         slots = (first + (each // run * TILE * run + each % run) for each in range(self.count))
         return [self._shader.read(self._memory, slot) for slot in slots]
 
@@ -122,7 +138,8 @@ class _Side:
 
 
 def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None:
-    (down, across), sizes = matmul.blocks, matmul.sizes
+    (down, across) = matmul.blocks
+    sizes = matmul.sizes
     batch = group // (down * across)
     sides = [_Side(shader, matmul, *each) for each in ((0, batch, group % down), (1, batch, group // down % across))]
     # A grid of several rows may have a few groups too many.
@@ -133,9 +150,12 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
 
     def finish_row(turn: Scalar, *totals: Scalar) -> list[Scalar]:
         """Stores the first of the rows, and moves the others up. As a loop, it leaves a driver less to compile."""
-        evaluate, row, ready = _Evaluator(writer), rows.place(turn), []
+        evaluate = _Evaluator(writer)
+        row = rows.place(turn)
+        ready = []
         for number in range(columns.count // matmul.width):
-            column, own = columns.place(turn.constant(number)), totals[number * matmul.width :]
+            column = columns.place(turn.constant(number))
+            own = totals[number * matmul.width :]
             given = _bound([*zip(variables, (batch, row, column), strict=False)])
             condition, *found = evaluate(roots, given | dict(zip((ACCUMULATOR, NEXT_ACCUMULATOR), own, strict=False)))
             tests = rows.has(row) + columns.has(column)
@@ -173,7 +193,8 @@ def _totals(shader: Shader, sides: Sequence[_Side], slices: int, writer: Writer)
 
     def advance(turn: Scalar, *totals: Scalar) -> list[Scalar]:
         """The next slice is on its way while this one is used."""
-        shares, sums = fetch(turn + 1), shader.repeat(_DEPTH // at_once, add, totals)
+        shares = fetch(turn + 1)
+        sums = shader.repeat(_DEPTH // at_once, add, totals)
         shader.barrier()
         stash(shares)
         return sums

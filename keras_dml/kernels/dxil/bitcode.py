@@ -7,12 +7,27 @@ from collections.abc import Iterator
 from typing import Any
 
 Type = tuple  # Its record's code, and then what the record holds.
-VOID, FLOAT, _METADATA = (2,), (3,), (16,)
+VOID = (2,)
+FLOAT = (3,)
+_METADATA = (16,)
 I1, I8, I32, I64 = ((7, bits) for bits in (1, 8, 32, 64))
-_POINTER, _ARRAY, _STRUCT, _FUNCTION = 8, 11, 20, 21
+_POINTER = 8
+_ARRAY = 11
+_STRUCT = 20
+_FUNCTION = 21
 # The codes of instructions.
-BINARY, CAST, RETURN, BRANCH, PHI, LOAD, EXTRACT, COMPARE, SELECT = 2, 3, 10, 11, 16, 20, 26, 28, 29
-_CALL, ELEMENT, STORE = 34, 43, 44
+BINARY = 2
+CAST = 3
+RETURN = 10
+BRANCH = 11
+PHI = 16
+LOAD = 20
+EXTRACT = 26
+COMPARE = 28
+SELECT = 29
+_CALL = 34
+ELEMENT = 43
+STORE = 44
 _ATTRIBUTES = {"readnone": (33, 20), "readonly": (33, 21), "writes": (33,), "barrier": (33, 12)}
 
 
@@ -43,21 +58,28 @@ class Block:
 class _Stream:
     def __init__(self) -> None:
         self.data = bytearray(b"BC\xc0\xde")
-        self._bits, self._size, self._width = 0, 0, 2
+        self._bits = 0
+        self._size = 0
+        self._width = 2
 
     def _put(self, code: int, *numbers: int) -> None:
         """A code, and numbers in pieces of five bits, each with a sixth that says whether more follow."""
-        bits, size = self._bits | code << self._size, self._size + self._width
+        bits = self._bits | code << self._size
+        size = self._size + self._width
         for number in numbers:
             while number > 31:
-                bits, size, number = bits | (number & 31 | 32) << size, size + 6, number >> 5
-            bits, size = bits | number << size, size + 6
+                bits = bits | (number & 31 | 32) << size
+                size = size + 6
+                number = number >> 5
+            bits = bits | number << size
+            size = size + 6
         self._flush(bits, size)
 
     def _flush(self, bits: int, size: int) -> None:
         whole = size // 32 * 32
         self.data += (bits & (1 << whole) - 1).to_bytes(whole // 8, "little")
-        self._bits, self._size = bits >> whole, size - whole
+        self._bits = bits >> whole
+        self._size = size - whole
 
     def record(self, code: int, *operands: int) -> None:
         self._put(3, code, len(operands), *operands)
@@ -67,7 +89,9 @@ class _Stream:
         self._put(1)
         size = self._size + 12
         self._flush(self._bits | (kind | 4 << 8) << self._size, size + -size % 32 + 32)
-        start, outer, self._width = len(self.data), self._width, 4
+        start = len(self.data)
+        outer = self._width
+        self._width = 4
         yield
         self._put(0)
         self._flush(self._bits, self._size + -self._size % 32)
@@ -83,7 +107,8 @@ class Module:
     """An instruction is its result, its record's code, and its operands: numbers, values, blocks and types."""
 
     def __init__(self, triple: str, layout: str) -> None:
-        self._triple, self._layout = triple, layout
+        self._triple = triple
+        self._layout = layout
         self._types: dict[Type, int] = {}
         self._constants: dict[tuple[Type, int | None], Value] = {}
         self._functions: dict[str, tuple[Value, int]] = {}
@@ -114,7 +139,8 @@ class Module:
 
     def call(self, name: str, effects: str, result: Type, *arguments: Value) -> Value:
         type_ = (_FUNCTION, result, *(each.type for each in arguments))
-        attributes, has_type = list(_ATTRIBUTES).index(effects) + 1, 1 << 15
+        attributes = list(_ATTRIBUTES).index(effects) + 1
+        has_type = 1 << 15
         return self.add(result, _CALL, attributes, has_type, type_, self._declare(name, type_, attributes), *arguments)
 
     def write(self, metadata: dict[str, tuple]) -> bytes:

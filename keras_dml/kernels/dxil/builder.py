@@ -21,8 +21,13 @@ _CASTS = {"zext": 1, "fptosi": 4, "sitofp": 6, "bitcast": 11}
 _UNARY = {"abs": 6, "cos": 12, "sin": 13, "tanh": 20, "exp2": 21, "log2": 23, "sqrt": 24}
 _UNARY |= {"round": 26, "floor": 27, "ceil": 28}
 _EXTREMES = {"max": (35, 37), "min": (36, 38)}  # Of floats they pass over NaN.
-_MAX_SHARED, _MAX_VIEWS = 32 << 10, 64  # Direct3D's limits. No validator sees our shaders before the driver does.
-_UAV, _GROUP_SPACE, _TYPED, _STRUCTURED = 1, 3, 10, 12
+# Direct3D's limits. No validator sees our shaders before the driver does.
+_MAX_SHARED = 32 << 10
+_MAX_VIEWS = 64
+_UAV = 1
+_GROUP_SPACE = 3
+_TYPED = 10
+_STRUCTURED = 12
 
 
 class View(NamedTuple):
@@ -36,13 +41,16 @@ class Scalar:
     """A float, a 32-bit integer or a condition. A Python number that meets one takes its type."""
 
     def __init__(self, shader: "Shader", value: Value) -> None:
-        self.shader, self.value, self.is_float = shader, value, value.type == FLOAT
+        self.shader = shader
+        self.value = value
+        self.is_float = value.type == FLOAT
 
     def _like(self, other: "Scalar | float") -> Value:
         return other.value if isinstance(other, Scalar) else self.shader.number(other, self.value.type).value
 
     def op(self, name: str, other: "Scalar | float" = 0) -> "Scalar":
-        shader, type_ = self.shader, self.value.type
+        shader = self.shader
+        type_ = self.value.type
         if name in _UNARY:
             return shader.call("unary.f32", _UNARY[name], FLOAT, self.value)
         operands = self.value, self._like(other)
@@ -100,9 +108,12 @@ class Shader:
     """View k is register uk. Outside a view, a load gives zero."""
 
     def __init__(self, threads: int, views: Sequence[View]) -> None:
-        self._module, self._threads, self._views = (module := bitcode.Module("dxil-ms-dx", _LAYOUT)), threads, views
+        self._module = (module := bitcode.Module("dxil-ms-dx", _LAYOUT))
+        self._threads = threads
+        self._views = views
         self._shared_bytes = 0
-        kind, no = module.constant(I8, _UAV), module.constant(I1, 0)
+        kind = module.constant(I8, _UAV)
+        no = module.constant(I1, 0)
         self._handles = [
             self.call("createHandle", 57, _HANDLE, kind, k, k, no, effects="readonly").value for k in range(len(views))
         ]
@@ -135,7 +146,8 @@ class Shader:
         return self.add(type_, bitcode.EXTRACT, loaded.value, 0)
 
     def store(self, view: int, index: Scalar, x: Scalar) -> None:
-        (type_, is_typed), constant = self._views[view], self._module.constant
+        (type_, is_typed) = self._views[view]
+        constant = self._module.constant
         if is_typed:  # It must be given all four components.
             operands: tuple = constant(I32), *[x.value] * 4, constant(I8, 15)
         else:
@@ -156,7 +168,8 @@ class Shader:
         self.add(VOID, bitcode.STORE, self._element(shared, index), x.value, 3, 0)
 
     def _element(self, shared: Value, index: Scalar) -> Value:
-        whole, steps = shared.type[1], self._values(0, index.value)
+        whole = shared.type[1]
+        steps = self._values(0, index.value)
         return self._module.add(pointer(whole[2], _GROUP_SPACE), bitcode.ELEMENT, 1, whole, shared, *steps)
 
     def barrier(self) -> None:
@@ -164,7 +177,8 @@ class Shader:
 
     @contextlib.contextmanager
     def when(self, condition: Scalar) -> Iterator[None]:
-        inside, after = Block(), Block()
+        inside = Block()
+        after = Block()
         self.add(VOID, bitcode.BRANCH, inside, after, condition.value)
         self._module.start(inside)
         yield
@@ -173,11 +187,15 @@ class Shader:
 
     def repeat(self, times: int, body: Callable[..., list[Scalar]], initial: Sequence[Scalar]) -> list[Scalar]:
         """`body` takes the turn's number and the values so far, and gives the next. The result is the last."""
-        module, head, inside, after = self._module, Block(), Block(), Block()
+        module = self._module
+        head = Block()
+        inside = Block()
+        after = Block()
         before = module.blocks[-1]
         self.add(VOID, bitcode.BRANCH, head)
         module.start(head)
-        first, starts = len(module.code), [x.value for x in (self.number(0, I32), *initial)]
+        first = len(module.code)
+        starts = [x.value for x in (self.number(0, I32), *initial)]
         turn, *carried = [self.add(x.type, bitcode.PHI, x.type, x, before) for x in starts]
         self.add(VOID, bitcode.BRANCH, inside, after, turn.op("below", times).value)
         module.start(inside)
@@ -190,7 +208,9 @@ class Shader:
 
     def finish(self) -> bytes:
         """The signed container."""
-        module, node, views = self._module, self._values, self._views
+        module = self._module
+        node = self._values
+        views = self._views
         if self._shared_bytes > _MAX_SHARED or len(views) > _MAX_VIEWS:
             raise Refused(
                 f"a kernel needs {self._shared_bytes} bytes of shared memory and {len(views)} views, "

@@ -33,7 +33,8 @@ def vectorize(program: Program) -> Program:
 
 def _loop(loop: Loop, dtypes: tuple[torch.dtype, ...]) -> Loop:
     """A loop with half the threads. Not if it stores float32, as each store would fill half of every sector."""
-    stored, has_halves = {dtypes[x.view] for x in loop.stores}, loads_halves(*(x.value for x in loop.stores))
+    stored = {dtypes[x.view] for x in loop.stores}
+    has_halves = loads_halves(*(x.value for x in loop.stores))
     if plan := loop.plan:
         suits = has_halves and plan.adjacent and plan.extent >= 2 * plan.lanes and not plan.extent % 2
         return _terms(loop, plan) if suits else loop
@@ -43,7 +44,8 @@ def _loop(loop: Loop, dtypes: tuple[torch.dtype, ...]) -> Loop:
 
 
 def _terms(loop: Loop, plan: ReductionPlan) -> Loop:
-    j, new = indices.variable("j", plan.extent), plan._replace(extent=plan.extent // 2)
+    j = indices.variable("j", plan.extent)
+    new = plan._replace(extent=plan.extent // 2)
 
     def change(node: Node, args: tuple[Node, ...]) -> Node | None:
         op = REDUCTIONS.get(node.op)
@@ -64,7 +66,8 @@ def _matmul(matmul: Matmul, dtypes: tuple[torch.dtype, ...]) -> Matmul:
 def _doubled(stores: tuple[Store, ...], variable: Node) -> tuple[Store, ...]:
     doubled = []
     for view, place, value in stores:
-        places, (even, odd) = even_and_odd(place, variable), even_and_odd(value, variable)
+        places = even_and_odd(place, variable)
+        (even, odd) = even_and_odd(value, variable)
         doubled += [
             Store(view, places[0], even),
             Store(view, places[1], substitute(odd, {ACCUMULATOR: NEXT_ACCUMULATOR})),

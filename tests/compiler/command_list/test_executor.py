@@ -13,6 +13,7 @@ import torch
 
 import keras_dml
 from keras_dml.compiler.record.recording import record
+from keras_dml.engines.base import LOCK
 from keras_dml.executors.command_list import schedule
 from keras_dml.executors.tiers import COMMAND_LIST
 from keras_dml.runtime import native, queues
@@ -31,7 +32,7 @@ def commands_of(recording):
 
 def test_eager_work_and_lists_take_turns_with_nothing_read_back(device, lower):
     def history(device):
-        trainer, seen = Trainer(device).record(executor=lower.keywords["executor"]), []
+        trainer, seen = Trainer(device).record(executor=lower), []
         for _ in range(6):
             trainer.weights[0].data.mul_(0.9)
             seen += [trainer() * 2, trainer.weights[1].detach() + 1]
@@ -178,7 +179,7 @@ def held(device):
     queue = queues.of(device)
     for _ in range(2):
         gc.collect()
-        with native.LOCK, native.raw_mode():
+        with LOCK, native.raw_mode():
             queue.submit([], queues.Ticket())
         keras_dml.synchronize()
     ours = len(queue._owned) + len(queue._retiring), len(queues.compiler_of(queue)._compiled)

@@ -7,6 +7,7 @@ import torch
 from keras_dml import software
 from keras_dml.compiler.passes.fusion import grouping, reductions
 from keras_dml.d3d12 import Refused
+from keras_dml.kernels.codegen.formulas import FORMULAS
 from keras_dml.kernels.dxil import builder
 from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Op
@@ -35,7 +36,7 @@ def assert_as_on_cpu(function, device, *inputs, atol=0):
 def steps(recording):
     """The operations of its kernels."""
     loops = [loop for each in recording.executable.graph.instructions for loop in each.op.program.loops]
-    return sorted(x.op for loop in loops for x in loop.nodes if x.detail is None and x.op is not Op.HALF_OF)
+    return sorted(x.op for loop in loops for x in loop.nodes if x.op in FORMULAS and x.op is not Op.HALF_OF)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

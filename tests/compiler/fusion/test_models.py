@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import keras_dml
-from keras_dml.executors import autotune
+from keras_dml.compiler.passes import expand
+from keras_dml.executors import autotune, plan_cache
 from tests.compiler.fusion import models
 from tests.compiler.fusion.comparing import always, use_target
 from tests.training import assert_close, distance
@@ -16,9 +17,11 @@ from tests.training import assert_close, distance
 @pytest.fixture
 def graphs(monkeypatch):
     """Each graph before and after. Small tensors count as large, and so take the paths of real ones."""
-    seen, fuse = [], fusion.fuse
+    seen, cached = [], plan_cache.cached
     use_target(monkeypatch, cached_elements=512)
-    monkeypatch.setattr(fusion, "fuse", lambda graph, choose: seen.append((graph, fuse(graph, choose))) or seen[-1][1])
+    monkeypatch.setattr(
+        plan_cache, "cached", lambda *args: seen.append((expand(args[0]), cached(*args))) or seen[-1][1]
+    )
     return seen
 
 
@@ -31,7 +34,7 @@ def test_training_and_predicting(name, monkeypatch, graphs):
     assert_close(actual, expected, 1e-5)
     assert all(len(after.instructions) < 0.6 * len(before.instructions) for before, after in graphs)
     kinds = {each.name for _, after in graphs for each in after.instructions}
-    assert name != "residual" or ("fused matmul" in kinds and "convolution_overrideable" not in kinds)
+    assert name != "residual" or ("fused matmul" in kinds and "convolution" not in kinds)
 
 
 def test_a_depthwise_block_needs_no_transposes(monkeypatch, graphs):
@@ -39,7 +42,7 @@ def test_a_depthwise_block_needs_no_transposes(monkeypatch, graphs):
     instructions = graphs[0][1].instructions
     loops = [loop for each in instructions if "fused" in each.name for loop in each.op.program.loops]
     assert sum(loop.size >= 4 * 6 * 6 * 24 for loop in loops) >= 6 and not any(loop.row for loop in loops)
-    assert not collections.Counter(each.name for each in instructions)["convolution_overrideable"]
+    assert not collections.Counter(each.name for each in instructions)["convolution"]
 
 
 def test_a_step_of_an_lstm_is_one_kernel(monkeypatch, graphs):

@@ -117,7 +117,9 @@ def test_a_maximum_is_found_once_for_both_passes_unless_its_input_changes(device
         x = randn(2, 3, 8, 6).to(device)
         check(lambda x, change=change: function(x, change), x)
         graph = record(lambda given, change=change: function(given[0], change), [x], []).graph
-        assert [each.op for each in decompositions.decompose(graph).instructions].count(pools.pool_argmax) == 1 + change
+        assert [each.op for each in decompose(expand_unfusable(graph)).instructions].count(
+            pools.pool_argmax
+        ) == 1 + change
 
 
 @pytest.mark.parametrize("width", [1, 5, 130, 9001])
@@ -133,10 +135,10 @@ def test_a_graph_prints_its_kernels(device):
     assert str(recording.executable.graph).splitlines()[1:-1] == [
         "  t1:float32[6] = fused(i0:float32[6])",
         "    for i < 6:",
-        "      x2 = v0[i]",
-        "      x3 = i // 1 % 3",
-        "      x4 = v0[x3]",
-        "      x5 = add(x2, x4)",
-        "      x6 = sigmoid(x5)",
-        "      v1[i] = x6",
+        "      x0 = v0[i]",
+        "      x1 = i // 1 % 3",
+        "      x2 = v0[x1]",
+        "      x3 = add(x0, x2)",
+        "      x4 = sigmoid(x3)",
+        "      v1[i] = x4",
     ]

@@ -104,7 +104,7 @@ def test_our_product_takes_the_place_of_a_wrong_one_whatever_their_times(device,
     def history(device):
         trainer = Trainer(device, width=256, depth=1).record(rows=72, executor=tiered.compile)
         loss = trainer(72)
-        assert device == "cpu" or "fused matmul" in str(trainer.run.executable._rungs[0].made.graph)
+        assert device == "cpu" or "fused matmul" in str(trainer.run.executable._states[0].made.graph)
         return [loss, *trainer.weights]
 
     doubled_products(monkeypatch)

@@ -12,11 +12,14 @@ from keras_dml.primitives.lowering import FEW_TERMS
 
 Bundle = list[FusionGroup] | Instruction  # One dispatch.
 _MAX_SHARING = 1 << 20  # A longer loop fills the GPU, and is better off with a shader that others can use too.
-_MAX_LIGHT, _FEW_NODES = 1 << 22, 12
+_MAX_LIGHT = 1 << 22
+_FEW_NODES = 12
 _LONG = 16  # In links.
 _BACK = 12  # How many dispatches a loop may move up, to share one.
 _TRIED = 4  # How many other links are tried beside one.
-_MAX_EARLY, _MAX_EARLY_BYTES = 64, 64 << 20  # What may run before its turn, so that a chain can go on.
+# What may run before its turn, so that a chain can go on.
+_MAX_EARLY = 64
+_MAX_EARLY_BYTES = 64 << 20
 
 
 def batch_kernels(graph: Graph) -> Graph:
@@ -45,7 +48,8 @@ def _can_share(groups: list[FusionGroup], more: list[FusionGroup]) -> bool:
         return False
     if any(grouping.conflicts(x, y) for x in groups for y in more):
         return False
-    reads, writes = {x for each in both for x in each.reads}, {x for each in both for x in each.writes}
+    reads = {x for each in both for x in each.reads}
+    writes = {x for each in both for x in each.writes}
     return (
         len(reads | writes) <= grouping.MAX_VIEWS
         and sum(len(x.nodes) for x in both) <= grouping.MAX_NODES
@@ -74,7 +78,8 @@ class _Order:
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self.bundles: list[Bundle] = []
-        self._instructions, self._before = instructions, _predecessors(instructions)
+        self._instructions = instructions
+        self._before = _predecessors(instructions)
         self._after: list[list[int]] = [[] for _ in instructions]
         for at, earlier in enumerate(self._before):
             for each in earlier:
@@ -84,7 +89,8 @@ class _Order:
             for at, instruction in enumerate(instructions)
             if isinstance(instruction.op, FusionGroup) and _is_small(instruction.op)
         ]
-        up, down = _depths(small, self._before), _depths(small[::-1], self._after)
+        up = _depths(small, self._before)
+        down = _depths(small[::-1], self._after)
         self._links = {at for at in small if up[at] + down[at] > _LONG}
         self._done: dict[int, int] = {}  # The bundle that each is in.
         self._ready: set[int] = set()  # The links that wait for no other link.
@@ -127,7 +133,8 @@ class _Order:
         return None if pending or sum(x.bytes for x in made) > _MAX_EARLY_BYTES else sorted(found)
 
     def _add(self, numbers: list[int]) -> None:
-        instruction, groups = self._instructions[numbers[0]], self._groups(numbers)
+        instruction = self._instructions[numbers[0]]
+        groups = self._groups(numbers)
         count = len(self.bundles)
         earliest = max(count - _BACK, 0, *(self._done[each] for at in numbers for each in self._before[at]))
         for place in reversed(range(earliest, count) if groups else ()):

@@ -14,7 +14,8 @@ from keras_dml.kernels.ir.program import FusionGroup, Store, reach
 from keras_dml.operands import Buffer, Operand, Role
 from keras_dml.primitives.lowering import FEW_TERMS, At, Output, Read, address, load
 
-_MAX_NODES, _MAX_SOURCES = 120, 10
+_MAX_NODES = 120
+_MAX_SOURCES = 10
 _MAX_USES = 64  # What has more is taken in slices, as a sequence is. It is stored, so that each is contiguous.
 _MAX_BROADCAST = 8  # The nodes of a result that is computed again for each element that it is broadcast to.
 _SMALL = 64 << 10  # Up to this many bytes, it is the dispatch that costs.
@@ -58,7 +59,8 @@ class _Inliner:
         self._known = functools.cache(literals.on_host)
 
     def run(self, at: int, definition: Definition) -> None:
-        self._at, (instruction, lowering, reads, writes) = at, definition
+        self._at = at
+        (instruction, lowering, reads, writes) = definition
         for version in writes.values():
             if version.previous and not version.is_free:
                 version.buffer = version.previous.buffer
@@ -70,7 +72,8 @@ class _Inliner:
         else:
             if len(lowering.outputs) == 1:
                 self._limit_sources(list(reads.values()))
-            (version,), read = writes.values(), functools.partial(self._read, reads)
+            (version,) = writes.values()
+            read = functools.partial(self._read, reads)
             if version.is_free and len(lowering.outputs) == 1:
                 self._define(version, lowering.outputs[0], read)
             else:
@@ -104,21 +107,25 @@ class _Inliner:
     def _literal(self, node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.op is not Op.LOAD or not literals.is_known(node.buffer):
             return None
-        (values, is_uniform), (index,) = self._known(node.buffer), args
+        (values, is_uniform) = self._known(node.buffer)
+        (index,) = args
         if not is_uniform and indices.min_value(index) != index.max_value:
             return None
         return expressions.literal(values[min(index.max_value, len(values) - 1)].item())
 
     def _define(self, version: BufferVersion, output: Output, read: Read) -> None:
         """Give a version its expression. A write to part of a buffer elsewhere repeats what was there."""
-        x, previous = output.target, version.previous
+        x = output.target
+        previous = version.previous
         is_dense = layout.is_dense(x.shape, x.strides)
         version.size = x.elements if is_dense and not previous else x.buffer.size
         rest = i = indices.variable("i", version.size)
-        at, conditions = [indices.number(0)] * len(x.shape), []
+        at = [indices.number(0)] * len(x.shape)
+        conditions = []
         for axis in sorted((axis for axis, size in enumerate(x.shape) if size > 1), key=lambda axis: -x.strides[axis]):
             whole = indices.div_mod(rest, x.strides[axis], version.size)
-            at[axis], rest = indices.within(whole, 0, x.shape[axis]), indices.div_mod(rest, 1, x.strides[axis])
+            at[axis] = indices.within(whole, 0, x.shape[axis])
+            rest = indices.div_mod(rest, 1, x.strides[axis])
             conditions.append(expressions.inside(whole, 0, x.shape[axis]))
         conditions.append(expressions.inside(rest, 0, 1))
 
@@ -141,7 +148,9 @@ class _Inliner:
             self._needed_until[source] = max(self._needed_until[source], version.last_use)
 
     def _is_worth_storing(self, version: BufferVersion, nodes: list[Node]) -> bool:
-        uses, size, sources = version.uses, version.size, access.sources(nodes)
+        uses = version.uses
+        size = version.size
+        sources = access.sources(nodes)
         if not all(use.is_fused for use in uses):
             return True
         if any(use.elements is None for use in uses):
@@ -153,7 +162,8 @@ class _Inliner:
             return terms > FEW_TERMS or sum(visits) > 1.5 or any(use.reduces for use in uses)
         if max(visits, default=0) > 2 and sum(x.max_value < 0 for x in nodes) > _MAX_BROADCAST:
             return True
-        own, times = max(size * version.buffer.dtype.itemsize, _SMALL), sum(visits)
+        own = max(size * version.buffer.dtype.itemsize, _SMALL)
+        times = sum(visits)
         loaded = sum(min(reach(x), size) * x.buffer.dtype.itemsize for x in loads(nodes))
         if (times - 1) * loaded > 1.05 * (times + 1) * own or loaded > max(17 * size, 4 * _SMALL):
             return True
@@ -168,8 +178,11 @@ class _Inliner:
         """Store a version. What only fused kernels use is stored in its operands' order, so transposes cancel."""
         if version.is_stored or not (value := version.value):
             return
-        version.buffer, version.value, version.is_stored = version.buffer.temporary(), None, True
-        self._needed_until[version.buffer], i = version.last_use, indices.variable("i", version.size)
+        version.buffer = version.buffer.temporary()
+        version.value = None
+        version.is_stored = True
+        self._needed_until[version.buffer] = version.last_use
+        i = indices.variable("i", version.size)
         is_free = all(use.is_fused for use in version.uses) and len(version.uses) <= _MAX_USES
         if is_free and (axis := access.better_axis(access.large_loads(walk([value]), self._target), version.size)):
             value = expressions.substitute(value, {i: indices.transposed(i, *axis)})
@@ -177,7 +190,8 @@ class _Inliner:
         self._add(version.size, Store(version.buffer, i, value))
 
     def _store_in_place(self, buffer: Buffer, output: Output, read: Read) -> None:
-        x, size = output.target, output.target.elements
+        x = output.target
+        size = output.target.elements
         at = indices.coordinates(i := indices.variable("i", size), x.shape, layout.memory_order(x.shape, x.strides))
         index = address(x, at)
         value = self._with_literals(output.value(read, at))

@@ -63,7 +63,8 @@ def trace(graph: Graph) -> tuple[list[Definition], dict[Buffer, BufferVersion]]:
             reads[x.buffer].uses.append(VersionUse(at, elements, bool(lowering and lowering.reduces), bool(lowering)))
         writes = {}
         for x in each.writes:
-            old, covers = current.get(x.buffer), bool(lowering) and x.is_whole()
+            old = current.get(x.buffer)
+            covers = bool(lowering) and x.is_whole()
             is_free = bool(lowering) and _can_be_free(x, old)
             new = current[x.buffer] = writes[x.buffer] = BufferVersion(x.buffer, None if covers else old, is_free)
             if old and not covers:
