@@ -32,6 +32,7 @@ _CHOICES = {"auto": [FUSED_LIST, COMMAND_LIST], "fused": [FUSED_LIST], "command-
 _OFTEN = 32
 _MUCH = 256 << 20
 _CHANCES = 3  # Rounding can tip a comparison, and so spoil one batch's trial.
+_IDLE_TRIALS = 12  # So many steps may update nothing, as while a loss scale comes down, before a pass counts anyway.
 
 
 def choice() -> str:
@@ -60,6 +61,7 @@ class _TierState:
     chances: int
     made: CommandList | None = None
     is_trusted: bool = False
+    idle_trials: int = 0
 
 
 class SteppingDown:
@@ -189,8 +191,13 @@ class SteppingDown:
             outputs = made(inputs)
         else:
             referee = None if self._is_audited else self._audit
-            outputs = trial.run(self._graph, inputs, made, self._by_python, rounds=bool(key), referee=referee)
+            outputs, is_telling = trial.run(
+                self._graph, inputs, made, self._by_python, rounds=bool(key), referee=referee
+            )
             if checks.has_failed(self._device):  # Neither run has written anything, so they prove little.
+                return outputs
+            if not is_telling and state.idle_trials < _IDLE_TRIALS:
+                state.idle_trials += 1
                 return outputs
             if key and not engines.current().is_dry_run():
                 caches.write("trials", key, b"")

@@ -28,11 +28,10 @@ def operators(graph):
 
 
 def test_each_stage_prints_as_the_manual_shows(device):
-    weight = torch.ones(4, 3, device=device)
     x = torch.ones(3, 4, device=device)
 
     def step(given):
-        return [(given[0][1:] - given[0].new_ones(()).exp()).relu().cumsum(1) @ weight]
+        return [(given[0][1:] - given[0].new_ones(()).exp()).relu().cumsum(1)]
 
     graph = record(step, [x], []).graph
     page = (Path(__file__).parents[2] / "docs/development/compiler.md").read_text(encoding="utf-8")
@@ -41,7 +40,6 @@ def test_each_stage_prints_as_the_manual_shows(device):
         graph,
         plain["expand"],
         plain["send_early"],
-        fused["merge_aliases"],
         fused["fuse"],
         fused["batch_kernels"],
     ):

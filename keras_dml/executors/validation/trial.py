@@ -48,8 +48,8 @@ def run(
     reference: Run,
     rounds: bool = False,
     referee: Run | None = None,
-) -> Sequence[Tensor]:
-    """One step, by the candidate. If this raises, the state is as it was.
+) -> tuple[Sequence[Tensor], bool]:
+    """One step by the candidate, and whether it has proved much. If this raises, the state is as it was.
 
     One that `rounds` differently may be off by as much as the reference is when its weights change in their last bits.
     Before `Differs` is raised the `referee` runs the step, since the fault may be the reference's.
@@ -79,13 +79,14 @@ def run(
     try:
         expected = reference_run()
         outputs, found = step(candidate)
+        is_telling = engines.current().is_dry_run() or _changes_most(expected, starts)
         starts += [torch.zeros_like(x) for x in expected[len(changing) :]]
         if engines.current().is_dry_run() or all(map(_agree, found, expected, starts, expected)):
             if not any(each.is_on_host for each in graph.instructions):
-                return outputs
+                return outputs, is_telling
             del outputs
             _restore(state, before)
-            return candidate(inputs)
+            return candidate(inputs), is_telling
         del outputs
         if rounds:
             with native.raw_mode():
@@ -101,11 +102,17 @@ def run(
             if referee:
                 reference_run(referee)
             raise Differs(f"{'they' if rounds else 'the list'} gave other numbers on this driver")
-        return candidate(inputs)
+        return candidate(inputs), is_telling
     except BaseException:
         if graph.device() not in recovery.lost:
             _restore(state, before)
         raise
+
+
+def _changes_most(after: Sequence[Tensor], before: Sequence[Tensor]) -> bool:
+    """Whether a step changes most of the state that it writes. One that a loss scaler skips hides its backward pass."""
+    pairs = zip(after, before, strict=False)
+    return sum(len(x) * (-1 if torch.equal(x, old) else 1) for x, old in pairs if x.is_floating_point()) >= 0
 
 
 def _flat(graph: Graph, inputs: Sequence[Tensor], operands: Iterable[Operand]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from keras_dml.executors.command_list import programs
 from keras_dml.executors.tiers import FUSED_LIST, PYTHON
 from keras_dml.executors.validation import self_test, trial
 from keras_dml.kernels.codegen.formulas import FORMULAS
+from keras_dml.kernels.ir.nodes import Op
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,7 @@ def train_a_transformer():
         x = layers.LayerNormalization()(x + layers.Dense(64)(layers.Dense(256, "gelu")(x)))
     model = keras.Model(tokens, layers.Dense(3, dtype="float32")(x[:, 0]), name="encoder")
     model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    data = np.random.default_rng(0).integers(0, 50, (32, 16), "int32")
+    data = np.random.default_rng(0).integers(0, 50, (80, 16), "int32")
     with keras_dml.track() as report:
         model.fit(data, data[:, 0] % 3, batch_size=8, verbose=0)
     return report.executors
@@ -61,9 +62,10 @@ def test_noise_is_measured_with_a_nudge_that_outlasts_a_cast(device):
     trial.run(graph, [counts], candidate, reference, rounds=True)
 
 
-@pytest.mark.parametrize("name", ["gelu", "exp"])
-def test_a_kernel_that_is_a_twentieth_off_is_caught(name, monkeypatch):
-    right = FORMULAS[name]
-    monkeypatch.setitem(FORMULAS, name, lambda x: right(x) * 1.05)
+@pytest.mark.parametrize(("op", "factor"), [(Op.GELU, 1.05), (Op.EXP, 1.05), (Op.ERF, 1.2)])
+def test_a_kernel_that_is_a_little_off_is_caught(op, factor, monkeypatch):
+    """erf is one term of a gradient. The loss scaler skips the first steps, which so hide it."""
+    right = FORMULAS[op]
+    monkeypatch.setitem(FORMULAS, op, lambda x: right(x) * factor)
     with pytest.raises(RuntimeError, match="gave other numbers"):
         train_a_transformer()
