@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops import bounds, idioms
+from keras_dml.ops import bounds
 from keras_dml.ops.elementwise import Operand, apply, cast, computing, follow, in_float32, operand, promote
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
+from keras_dml.tensors import idioms
 
 divide, _remainder = primitive(aten.div.out), primitive(aten.remainder.Tensor_out)
 # Less than 1 by more than float32's errors, so that an estimated quotient never overshoots.

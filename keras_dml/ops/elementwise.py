@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch import fallback
-from keras_dml.ops import idioms, rounding
-from keras_dml.ops.idioms import SMALL
+from keras_dml.ops import rounding
 from keras_dml.runtime import adapters
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import buffers, constants, dtypes, layout, memory, wrappers
+from keras_dml.tensors import buffers, constants, dtypes, idioms, layout, memory, wrappers
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
+from keras_dml.tensors.idioms import SMALL
 
 Operand = Tensor | Number
 FLOATS = (torch.float32, torch.float16)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops import idioms
 from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import (
     Operand,
@@ -25,7 +24,7 @@ from keras_dml.ops.elementwise import (
 )
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten, primitive
-from keras_dml.tensors import memory
+from keras_dml.tensors import idioms, memory
 
 Unary = Callable[[Tensor], Tensor]
 

@@ -24,9 +24,9 @@ class PythonReplay:
 
     name = "python"
 
-    def __init__(self, graph: Graph, caller: Caller = bindings.caller) -> None:
+    def __init__(self, graph: Graph, caller: Caller | None = None) -> None:
         with native.below_autograd():
-            source = Source(verify(memory_plan.plan_memory(graph)), caller)
+            source = Source(verify(memory_plan.plan_memory(graph)), caller or bindings.caller)
         self.costs = len(graph.instructions), int(memory_plan.live_bytes(graph, graph.last_uses()).max())
         header = f"def step({', '.join(source.parameters)}):"
         exec(compile("\n    ".join([header, *source.lines]), _FILE, "exec"), source.scope)

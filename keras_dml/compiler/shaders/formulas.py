@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from keras_dml.compiler.shaders.bitcode import FLOAT, I32
 from keras_dml.compiler.shaders.dxil import Scalar
-from keras_dml.ops import idioms
+from keras_dml.tensors import idioms
 
 _SIGN, _INFINITY = -1 << 31, 0x7F800000
 

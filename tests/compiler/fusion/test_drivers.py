@@ -8,8 +8,8 @@ from keras_dml import software
 from keras_dml.compiler.passes.fusion import grouping, teams
 from keras_dml.compiler.shaders import dxil
 from keras_dml.compiler.shaders.bitcode import FLOAT
-from keras_dml.ops import idioms
 from keras_dml.runtime.direct3d.private_layout import Refused
+from keras_dml.tensors import idioms
 from tests.compiler.fusion.comparing import check, fused, names
 
 NAN, INF = torch.nan, torch.inf

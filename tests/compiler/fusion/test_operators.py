@@ -8,8 +8,8 @@ from keras_dml.compiler.passes.fusion import decompositions, definitions
 from keras_dml.compiler.passes.fusion.windows import PLACES
 from keras_dml.compiler.record.recording import record
 from keras_dml.compiler.shaders import program
-from keras_dml.ops import idioms
 from keras_dml.ops.elementwise import follow, overflowing
+from keras_dml.tensors import idioms
 from tests.compiler.command_list.test_operators import CASES, numbers, with_gradient
 from tests.compiler.fusion.comparing import check, names
 

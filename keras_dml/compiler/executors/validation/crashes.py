@@ -8,17 +8,22 @@ or keras-dml changes.
 import contextlib
 import hashlib
 import json
+import sys
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import torch
 
 from keras_dml import caches
 from keras_dml.compiler.executors.validation.verdicts import device_key
 from keras_dml.runtime import errors, recovery
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 _DAY = 24 * 3600
 
@@ -82,13 +87,18 @@ def _left(device: torch.device) -> Iterator[dict]:
 
 @contextlib.contextmanager
 def _holding(mark: Path) -> Iterator[None]:
-    """Raises `TimeoutError` if another holds it."""
-    (lock := filelock.FileLock(file := mark.with_suffix(".lock"))).acquire(timeout=0)
-    try:
+    """A block that holds a mark's lock, or raises `OSError` if another does.
+
+    It may run inside a recorded step, where the code of a library such as filelock would count as the user's.
+    """
+    mark.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as afterwards, open(path := mark.with_suffix(".lock"), "ab") as file:
+        if sys.platform == "win32":
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        afterwards.callback(_remove, path)
         yield
-    finally:
-        lock.release()
-        _remove(file)
 
 
 def _remove(file: Path) -> None:

@@ -13,9 +13,8 @@ from keras_dml.compiler.graph import COPY, Instruction, Operand
 from keras_dml.compiler.shaders import expressions, indices
 from keras_dml.compiler.shaders.expressions import Team, apply, inside, literal, only_if
 from keras_dml.compiler.shaders.nodes import Node
-from keras_dml.ops import idioms
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import layout
+from keras_dml.tensors import idioms, layout
 
 At = Sequence[Node]
 Read = Callable[[Operand, At], Node]  # It broadcasts.

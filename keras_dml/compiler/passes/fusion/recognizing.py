@@ -11,9 +11,8 @@ from keras_dml.compiler.graph import COPY, Buffer, Graph, Instruction, Operand, 
 from keras_dml.compiler.passes.fusion import inlining
 from keras_dml.compiler.passes.fusion.definitions import define
 from keras_dml.compiler.passes.simplify import scope
-from keras_dml.ops import idioms
-from keras_dml.ops.idioms import Idiom
-from keras_dml.tensors import layout
+from keras_dml.tensors import idioms, layout
+from keras_dml.tensors.idioms import Idiom
 
 
 def recognize(graph: Graph) -> Graph:
