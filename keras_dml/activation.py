@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import _keras_dml_hook
-from keras_dml import environment
+from keras_dml import engines, environment
 from keras_dml.engines.base import DEVICE_TYPE, DeviceError
 from keras_dml.runtime import adapters, choosing, processes, usage
 from keras_dml.runtime.adapters import VARIABLE
@@ -86,7 +86,7 @@ def to_device(model: Holder, device: choosing.Choice) -> Holder:
 def memory_stats(device: choosing.Choice | None = None) -> MemoryStats:
     """An adapter's bytes: "allocated" to tensors, "reserved" from the driver, this process's "budget", and "total".
 
-    The budget is the one from when the adapter was opened, which torch-directml keeps to. The default is the chosen
+    The budget is the one from when the adapter was opened, which the engine keeps to. The default is the chosen
     adapter. A figure that cannot be known is None, as all are for the CPU.
     """
     return usage.measure(_named_or_chosen(device))
@@ -170,6 +170,7 @@ def _open(text: str) -> int | None:
             ops.install()
             audit.install()
             torch_patches.install()
+            engines.current().install()
             parallel.install()
             connect_device_module()
             patching.apply("keras_dml.device_module")

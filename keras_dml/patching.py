@@ -19,6 +19,8 @@ Decorated = TypeVar("Decorated", bound=Function)
 
 @dataclasses.dataclass(eq=False)
 class Patch:
+    """One attribute that is replaced, with the reason, and what it takes to put the original back."""
+
     owner: Any  # A module or a class, or the dotted name of one that exists only later.
     name: str
     make: Callable[[Any], Any]  # From the original, or None if there is none, to what takes its place.
@@ -47,7 +49,7 @@ class Patch:
         PATCHES.append(PATCHES.pop(PATCHES.index(self)))  # They are undone in the reverse order.
 
     def undo(self) -> None:
-        """If something else has since been put on top, that stays, and a wrapper of ours passes its calls on."""
+        """Put the original back. What has since been put on top stays, and our wrapper passes its calls on."""
         present = vars(self.owner).get(self.name)
         if self.new is present or self.new is getattr(present, "__func__", None):
             (setattr if self._own else delattr)(self.owner, self.name, *self._own)
@@ -100,7 +102,7 @@ def patch(owner: Any, *names: str, why: str, **options: str) -> Callable[[Decora
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
-    """For a call that is only a hint to CUDA."""
+    """Do nothing, in place of a call that is only a hint to CUDA."""
 
 
 def load(name: str) -> None:
@@ -117,6 +119,12 @@ def apply(group: str = "") -> None:
     for each in declared(group):
         if each.new is None:
             each.apply()
+
+
+def install(package: str) -> None:
+    """Import a package's modules, and apply their patches."""
+    load(package)
+    apply(package)
 
 
 def undo(group: str = "") -> None:

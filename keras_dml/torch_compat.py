@@ -3,18 +3,21 @@
 A private function that is patched is named at its patch instead, where `keras-dml doctor --patches` lists it.
 """
 
+import datetime
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _weights_only_unpickler
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.jit import _builtins
+from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data._utils import worker
 
 _C: Any = torch._C
 _Tensor: Any = Tensor
@@ -33,6 +36,7 @@ allows_numbers_as_tensors = _C._should_allow_numbers_as_tensors
 set_key_included = _C._dispatch_tls_set_dispatch_key_included
 schema: Callable[[OpOverload], torch.FunctionSchema] = operator.attrgetter("_schema")
 overload_name: Callable[[OpOverload], str] = operator.attrgetter("_overloadname")
+destroy_library = torch.library.Library._destroy
 
 
 def kernel_at(op: OpOverload, key: DispatchKey | None) -> Callable[..., Any]:
@@ -70,6 +74,11 @@ def is_batched(x: Tensor) -> bool:
 # Autograd.
 current_autograd_node = _C._current_autograd_node
 increment_version = _C._increment_version
+next_node_number = torch.autograd._get_sequence_nr
+node_number: Callable[[torch.autograd.graph.Node], int] = operator.methodcaller("_sequence_nr")
+call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+gradient_hooks: Callable[[Tensor], dict | None] = operator.attrgetter("_backward_hooks")
+accumulation_hooks: Callable[[Tensor], dict | None] = operator.attrgetter("_post_accumulate_grad_hooks")
 allows_saved_tensor_hooks = _C._autograd._saved_tensors_hooks_is_enabled
 
 
@@ -85,6 +94,15 @@ def is_in_backward() -> bool:
 def version_of(x: Tensor) -> int:
     """How many writes to a tensor autograd has counted. It counts none for an inference tensor."""
     return 0 if x.is_inference() else x._version
+
+
+def reattach_gradient_hooks(x: Tensor) -> None:
+    """Install a tensor's hooks on its present data. torch's setter does that."""
+    x._backward_hooks = x._backward_hooks
+
+
+def reattach_accumulation_hooks(x: Tensor) -> None:
+    x._post_accumulate_grad_hooks = x._post_accumulate_grad_hooks
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -105,3 +123,43 @@ make_wrapper_subclass = _Tensor._make_wrapper_subclass
 set_conj = _C._set_conj
 swap_impl = _C._swap_tensor_impl
 impl_address: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+is_zero_tensor = _Tensor._is_zerotensor
+
+
+def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
+    """A leaf of another class on the same data. The method is looked up each time, since it may be patched."""
+    return Tensor._make_subclass(cls, data, requires_grad)
+
+
+# Modules and TorchScript.
+own_parameters: Callable[[torch.nn.Module], MutableMapping[str, Tensor | None]] = operator.attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], MutableMapping[str, Tensor | None]] = operator.attrgetter("_buffers")
+find_script_builtin = _builtins._find_builtin
+register_script_builtin = _builtins._register_builtin
+cache_device_constructors = _device._device_constructors
+
+
+def import_dynamo() -> None:
+    import torch._dynamo  # noqa: F401
+
+
+# Files and data loading.
+restricted_pickle = _weights_only_unpickler
+rebuild_parameter = torch._utils._rebuild_parameter
+rebuild_with_state = torch._tensor._rebuild_from_type_v2
+untyped_storage: Callable[[torch.TypedStorage], torch.UntypedStorage] = operator.attrgetter("_untyped_storage")
+data_worker_loop = worker._worker_loop
+
+
+def reduce_as_plain(x: Tensor, protocol: object) -> Any:
+    """What pickle is given for a tensor, without its class and attributes."""
+    return x._reduce_ex_internal(protocol)
+
+
+def gloo_options(address: str, timeout: datetime.timedelta) -> object:
+    """The options for a gloo process group that listens on one address."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return options

@@ -4,11 +4,10 @@ It replaces the functions of torch's Python layer that take a device. A torch fu
 holds for one thread only, slows every operator, and keeps a step from being replayed.
 """
 
-import importlib
 import multiprocessing.spawn
 import threading
 
-from keras_dml import activation, patching
+from keras_dml import activation, patching, torch_compat
 
 _lock = threading.RLock()
 _scriptable: list[object] = []
@@ -54,16 +53,14 @@ def _prepare(original: patching.Function, name: str) -> dict[str, object]:
 
 
 def _install() -> None:
-    importlib.import_module("torch._dynamo")  # Optimizers import it, and it must keep the real torch.cuda's members.
+    torch_compat.import_dynamo()  # Optimizers import it, and it must keep the real torch.cuda's members.
     activation.connect_device_module()
-    builtins = importlib.import_module("torch.jit._builtins")
     try:
-        patching.load(__name__)
-        patching.apply(__name__)
+        patching.install(__name__)
     except BaseException:
         patching.undo(__name__)
         raise
     for each in patching.declared(__name__):  # TorchScript knows torch's functions by ids, which must never be reused.
-        if builtin := builtins._find_builtin(each.original):
-            builtins._register_builtin(each.new, builtin)
+        if builtin := torch_compat.find_script_builtin(each.original):
+            torch_compat.register_script_builtin(each.new, builtin)
             _scriptable.append(each.new)

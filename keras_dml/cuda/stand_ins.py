@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from keras_dml import patching
+from keras_dml import engines, patching
 
 # They would take their cuDNN, flash-attention and pinned-memory paths, which need the real thing.
-_UNDECEIVED = {"torch", "keras", "keras_hub", "keras_dml", "torch_directml"}
+_UNDECEIVED = {"torch", "keras", "keras_hub", "keras_dml", *engines.LIBRARIES}
 NAMES_CUDA = "It may be given the name of a CUDA device."
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._device
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.cuda.stand_ins import NAMES_CUDA, asked_by_program, provide, stand_in
 from keras_dml.device_module import naming
 from keras_dml.engines.base import DEVICE_TYPE
@@ -102,7 +102,7 @@ def _make_generator(device: Any = "cpu") -> torch.Generator:
     return _Generator("cpu" if device.type == DEVICE_TYPE else device)
 
 
-torch.utils._device._device_constructors()  # `with torch.device(...)` must go on knowing the originals.
+torch_compat.cache_device_constructors()  # `with torch.device(...)` must go on knowing the originals.
 replace(Tensor, "cuda", _cuda, NAMES_CUDA)
 derive(
     torch.nn.parameter.UninitializedTensorMixin,  # type: ignore[attr-defined]

@@ -8,5 +8,5 @@ from keras_dml.patching import replace
 
 MEMBERS: dict[str, Any] = devices.MEMBERS | memory.MEMBERS | streams.MEMBERS
 
-for _name in MEMBERS.keys() - {"device", "device_count", "manual_seed_all"}:  # torch-directml has these.
+for _name in MEMBERS.keys() - {"device", "device_count", "manual_seed_all"}:  # The engine provides these.
     replace(f"torch.{DEVICE_TYPE}", _name, MEMBERS[_name], why="Libraries ask it what they would ask `torch.cuda`.")

@@ -29,18 +29,21 @@ _HIDDEN_WRITES = {
 _layers: collections.OrderedDict[int, str] = collections.OrderedDict()
 
 
-def each(function: Callable[[Any], Any], value: Any) -> Any:
-    """Map over an operator's arguments or results."""
+def each(function: Callable[[Any], Any], value: Any, only: type | None = None) -> Any:
+    """Map over nested lists, tuples and dicts, such as an operator's arguments: over all leaves, or `only` a type."""
+    if only and isinstance(value, only):
+        return function(value)
     if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(each(function, item) for item in value)
+        items = [each(function, item, only) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {name: each(function, item) for name, item in value.items()}
-    return function(value)
+        return {name: each(function, item, only) for name, item in value.items()}
+    return value if only else function(value)
 
 
 def tensors(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    each(lambda item: found.append(item) if isinstance(item, Tensor) else None, value)
+    each(found.append, value, Tensor)
     return found
 
 
@@ -137,7 +140,7 @@ def above_autograd(op: OpOverload, args: tuple, kwargs: dict, reason: str, funct
     for x in originals.values():
         (x if x.shape == copies[id(x)].shape else x.resize_(copies[id(x)].shape)).copy_(copies[id(x)])
     size = sum(x.numel() * x.element_size() for x in (*inputs.values(), *tensors(result)))
-    result = each(lambda x: originals.get(id(x), x).to(device) if isinstance(x, Tensor) else x, result)
+    result = each(lambda x: originals.get(id(x), x).to(device), result, Tensor)
     reporting.add(op.name(), current_layer(), reason, size, time.perf_counter() - start)
     return result
 
@@ -148,8 +151,8 @@ def call_on_host(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     except RuntimeError as error:
         if "not implemented for 'Half'" not in str(error) or written(op, args, kwargs):
             raise
-    wide = each(lambda x: x.float() if isinstance(x, Tensor) and x.dtype is torch.half else x, args)
-    return each(lambda x: x.half() if isinstance(x, Tensor) and x.dtype is torch.float else x, _call(op, wide, kwargs))
+    wide = each(lambda x: x.float() if x.dtype is torch.half else x, args, Tensor)
+    return each(lambda x: x.half() if x.dtype is torch.float else x, _call(op, wide, kwargs), Tensor)
 
 
 def _call(op: OpOverload, args: tuple, kwargs: dict) -> Any:
@@ -163,7 +166,7 @@ def current_layer() -> str | None:
     if keras is None or not hasattr(keras, "Layer"):
         return None
     if node := torch_compat.current_autograd_node():
-        return _layers.get(node._sequence_nr())
+        return _layers.get(torch_compat.node_number(node))
     kinds = (keras.Layer, keras.Loss, keras.Metric, keras.Optimizer)
     selves = (frame.f_locals.get("self") for frame in reporting.frames() if frame.f_code.co_varnames[:1] == ("self",))
     owners = list({id(each): each for each in selves if isinstance(each, kinds) and hasattr(each, "name")}.values())
@@ -171,7 +174,7 @@ def current_layer() -> str | None:
         return None
     outer = [each for each in owners[1:] if isinstance(each, keras.Layer) and not isinstance(each, keras.Model)]
     name = "/".join(each.name for each in [*reversed(outer), owners[0]])
-    _layers.setdefault(torch.autograd._get_sequence_nr() - 1, name)
+    _layers.setdefault(torch_compat.next_node_number() - 1, name)
     if len(_layers) > 1 << 16:
         _layers.popitem(last=False)
     return name

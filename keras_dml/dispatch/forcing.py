@@ -3,23 +3,21 @@
 import contextlib
 import difflib
 import functools
-import os
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from keras_dml import torch_compat
+from keras_dml import environment, torch_compat
 from keras_dml.dispatch import fallback, registry
-from keras_dml.environment import unquote
 from keras_dml.runtime import native
 from keras_dml.torch_compat import OpOverload
 
 VARIABLE = "KERAS_DML_CPU_OPS"
 # Without these nothing could reach the CPU, or come back.
 _ESSENTIAL = {"_to_copy", "to", "copy_", "_copy_from", "empty", "empty_strided", "_local_scalar_dense", "item"}
-_overrides: dict[OpOverload, list[torch.library.Library]] = {}
+_overrides: dict[OpOverload, torch.library.Library] = {}
 
 
 @functools.cache
@@ -29,7 +27,7 @@ def _operators() -> list[OpOverload]:
 
 def _lookup(text: str) -> list[OpOverload]:
     """An operator's overloads, in-place ones included, or the one overload that is named."""
-    plain = re.sub(r"^(torch\.)?(ops\.)?(aten(::|\.))?", "", unquote(str(text)).lower())
+    plain = re.sub(r"^(torch\.)?(ops\.)?(aten(::|\.))?", "", environment.unquote(str(text)).lower())
     name, _, overload = plain.partition(".")
     every = _operators()
     found = [op for op in every if op.overloadpacket.__name__ in (name, name + "_")]
@@ -69,22 +67,21 @@ def force_cpu(*operators: str, enabled: bool = True) -> None:
 
 def install() -> None:
     try:
-        force_cpu(*re.findall(r"[^\s,;\"'\[\]]+", os.environ.get(VARIABLE, "")))
+        force_cpu(*re.findall(r"[^\s,;\"'\[\]]+", environment.read(VARIABLE)))
     except ValueError as error:
         raise ValueError(f"{VARIABLE}: {error}") from None
 
 
 def _apply() -> None:
-    """An entry of the registry looks at `forced` itself. A composite operator has none, so it gets an override."""
+    """Override the forced operators that have no entry in the registry. An entry looks at `forced` itself."""
     for op in set(_overrides) - registry.forced:
-        for library in _overrides.pop(op):
-            library._destroy()
+        torch_compat.destroy_library(_overrides.pop(op))
     for op in registry.forced - set(_overrides) - set(registry.ENTRIES) - set(registry.KERNELS):
+        library = _overrides[op] = torch.library.Library("aten", "IMPL")
         if native.has_kernel(op, native.Key.CompositeImplicitAutograd):
-            run = _through(fallback.above_autograd, op)
-            _overrides[op] = [registry.register(op, run, key) for key in ("AutogradPrivateUse1", "PrivateUse1")]
+            registry.register(op, _through(fallback.above_autograd, op), *registry.WITH_AUTOGRAD, library=library)
         else:
-            _overrides[op] = [registry.register(op, _through(fallback.on_cpu, op), "PrivateUse1")]
+            registry.register(op, _through(fallback.on_cpu, op), "PrivateUse1", library=library)
 
 
 def _through(route: Callable[..., Any], op: OpOverload) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Decides what every operator does on the adapter, and tells torch's dispatcher.
 
-torch-directml is not trusted: an operator runs on the device only if a kernel is registered here, and a kernel raises
+The engine is not trusted: an operator runs on the device only if a kernel is registered here, and a kernel raises
 `Unsupported` for the arguments that it cannot get right. Everything else runs on the CPU.
 """
 
@@ -14,38 +14,32 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from keras_dml import torch_compat
+from keras_dml import engines, torch_compat
 from keras_dml.dispatch import fallback, variants, write_barrier
-from keras_dml.engines.base import DEVICE_TYPE
-from keras_dml.runtime import errors, native, recovery
+from keras_dml.runtime import errors, native
 from keras_dml.runtime.native import DML, Key, aten
 from keras_dml.tensors import transfer
 from keras_dml.torch_compat import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 NO_KERNEL = "there is no reliable DirectML kernel for it"
-# These only make another view from the start of a buffer, and torch-directml gets them right.
-_LEFT_ALONE = {
-    *(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.alias.default),
-    *(aten.reshape.default, aten.unfold.default, aten._copy_from.default),
-    *(aten.is_pinned.default, aten._pin_memory.default),
-}
+WITH_AUTOGRAD = ("AutogradPrivateUse1", "PrivateUse1")  # The keys for a function that autograd sees into.
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class OperatorKernel:
+    """Our implementation of an operator on the adapter."""
+
     function: Callable[..., Any]
     note: str
     raw: bool = False  # It deals with empty tensors, and tensors from other devices, itself.
     differentiable: bool = False  # It replaces a composite operator, above autograd.
 
 
-KERNELS: dict[OpOverload, Kernel] = {}
+KERNELS: dict[OpOverload, OperatorKernel] = {}
 # What the dispatcher calls for a tensor on the adapter.
 ENTRIES: dict[OpOverload, Callable[..., Any]] = {}
 forced: set[OpOverload] = set()
-_libraries: list[torch.library.Library] = []
-_fallthroughs: list[torch.library.Library] = []
 # While operators are being checked, it is given each one and its entry, and runs it. See `check_mode`.
 observer: Callable[[OpOverload, Callable[..., Any], tuple, dict], Any] | None = None
 _autocasting = torch_compat.is_autocasting
@@ -63,7 +57,7 @@ def kernel(*ops: OpOverload, note: str = "", **options: bool) -> Callable[[Funct
 
     def register(function: Function) -> Function:
         summary = note or " ".join((function.__doc__ or "").split("\n\n")[0].split())
-        KERNELS.update(dict.fromkeys(ops, Kernel(function, summary, **options)))
+        KERNELS.update(dict.fromkeys(ops, OperatorKernel(function, summary, **options)))
         return function
 
     return register
@@ -107,11 +101,11 @@ def _admit(args: tuple) -> tuple:
 
 
 def _admit_unsaved(args: tuple) -> tuple:
-    """Outside training, batch normalization saves empty tensors for its moments. They stand for None."""
+    """`_admit` for batch normalization's gradient. Outside training its saved moments are empty, for None."""
     return _admit(args if args[7] else (*args[:5], None, None, *args[7:]))
 
 
-def _entry(op: OpOverload, spec: Kernel | None) -> Callable[..., Any]:
+def _entry(op: OpOverload, spec: OperatorKernel | None) -> Callable[..., Any]:
     if spec is None:
         return lambda *args, **kwargs: fallback.on_cpu(op, args, kwargs, fallback.FORCED if op in forced else NO_KERNEL)
     function = write_barrier.around(op, spec.function)
@@ -144,7 +138,7 @@ def _entry(op: OpOverload, spec: Kernel | None) -> Callable[..., Any]:
     return entry
 
 
-def _composite_entry(op: OpOverload, spec: Kernel) -> Callable[..., Any]:
+def _composite_entry(op: OpOverload, spec: OperatorKernel) -> Callable[..., Any]:
     on_host = op if native.serving_key(op, Key.CPU) else spec.function  # The CPU lacks the fused cells.
 
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -153,29 +147,6 @@ def _composite_entry(op: OpOverload, spec: Kernel) -> Callable[..., Any]:
         return spec.function(*args, **kwargs)
 
     return entry
-
-
-def _selecting(op: OpOverload, entry: Callable[..., Any]) -> Callable[..., Any]:
-    """A primitive keeps its native slot, so its entry stands one key earlier, where every backend passes."""
-    select = functools.cache(lambda backend: native.serving_key(op, backend))
-    is_factory = any(argument.name == "device" for argument in torch_compat.schema(op).arguments)
-
-    def selector(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = keys.remove(Key.BackendSelect)
-        if is_factory:
-            kind = (kwargs.get("device") or torch.device("cpu")).type
-            backend = DML if kind == DEVICE_TYPE else getattr(Key, torch_compat.key_for_device(kind))
-        else:
-            backend = keys.highestPriorityTypeId()
-        if backend == DML:
-            return entry(*args, **kwargs)
-        key, args = select(backend), native.rewrapped(op, args)
-        result = op.redispatch(keys, *args, **kwargs) if key is None else native.call_at(key, op, args, kwargs)
-        if (made := recovery.thread.made) is not None:
-            made.append(result)
-        return result
-
-    return selector
 
 
 def aten_operators() -> Iterator[OpOverload]:
@@ -187,56 +158,65 @@ def aten_operators() -> Iterator[OpOverload]:
 
 
 def _needs_fallback(op: OpOverload) -> bool:
-    if op in _LEFT_ALONE:
-        return False
     if native.has_kernel(op, DML):
         return True
     return native.has_kernel(op, Key.CPU) and not native.has_kernel(op, Key.CompositeImplicitAutograd)
 
 
-def register(op: OpOverload, function: Callable[..., Any], key: str, **options: bool) -> torch.library.Library:
-    """Register one function, in a library of its own so that it can be taken back."""
-    library = torch.library.Library("aten", "IMPL")
+def register(
+    op: OpOverload | str,
+    function: Callable[..., Any],
+    *keys: str,
+    library: torch.library.Library | None = None,
+    with_keyset: bool = False,
+) -> None:
+    """Put a function into the dispatcher. It stays for as long as its library does, by default for good.
+
+    An operator of another namespace is given by name, as "torchvision::nms". It need not have been defined yet.
+    """
+    library = library or _library(op.partition("::")[0] if isinstance(op, str) else op.namespace)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of each kernel that is overridden.
-        library.impl(op, function, key, **options)
-    return library
+        for key in keys:
+            library.impl(op, function, key, with_keyset=with_keyset)
+
+
+@functools.cache
+def _library(namespace: str, key: str = "") -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL", key)
 
 
 def fall_through(key: str) -> None:
-    """With no kernel for a key, every operator raises while it is on."""
-    _fallthroughs.append(library := torch.library.Library("_", "IMPL", key))
-    library.m.fallback_fallthrough(key)  # type: ignore[union-attr]
+    """Let the operators that have no kernel at a key pass it. Otherwise they raise while the key is on."""
+    _library("_", key).m.fallback_fallthrough(key)  # type: ignore[union-attr]
 
 
 def install() -> None:
-    """Take over the adapter's operators. torch_directml must be loaded, and every kernel registered."""
-    if _libraries:
+    """Take over the adapter's operators. Every kernel must have been declared."""
+    if installed():
         return
-    specs: dict[OpOverload, Kernel | None] = {op: None for op in aten_operators() if _needs_fallback(op)}
+    engine = engines.current()
+    specs: dict[OpOverload, OperatorKernel | None] = {
+        op: None for op in aten_operators() if op not in engine.own_operators and _needs_fallback(op)
+    }
     for op, spec in KERNELS.items():
         if not spec.differentiable:
             for variant, function in variants.derive(op, spec.function if spec.raw else _admitting(spec.function)):
-                specs[variant] = Kernel(function, spec.note, raw=True)
+                specs[variant] = OperatorKernel(function, spec.note, raw=True)
     specs.update(KERNELS)
-    library = torch.library.Library("aten", "IMPL")
-    _libraries.append(library)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for op, each in specs.items():
-            if each is not None and each.differentiable:
-                library.impl(op, _composite_entry(op, each), "AutogradPrivateUse1")
-                library.impl(op, _composite_entry(op, each), "PrivateUse1")
-                continue
-            ENTRIES[op] = _entry(op, each)
-            if op in native.PRIMITIVES:
-                library.impl(op, _selecting(op, ENTRIES[op]), "BackendSelect", with_keyset=True)
-            else:
-                library.impl(op, ENTRIES[op], "PrivateUse1")
+    for op, each in specs.items():
+        if each is not None and each.differentiable:
+            register(op, _composite_entry(op, each), *WITH_AUTOGRAD)
+            continue
+        ENTRIES[op] = _entry(op, each)
+        if op in native.PRIMITIVES:
+            engine.register_primitive(op, ENTRIES[op])
+        else:
+            register(op, ENTRIES[op], "PrivateUse1")
 
 
 def installed() -> bool:
-    return bool(_libraries)
+    return bool(ENTRIES)
 
 
 def _admitting(function: Callable[..., Any]) -> Callable[..., Any]:

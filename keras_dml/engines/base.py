@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict
 
@@ -52,15 +53,25 @@ class Engine(Protocol):
     """Holds tensors on the adapters, and runs primitives on them one at a time."""
 
     name: str
+    own_operators: Set[OpOverload]  # The dispatcher reaches its kernels for these directly: views, and transfers.
 
-    def adapter_count(self) -> int: ...
+    def register_primitive(self, op: OpOverload, entry: Callable[..., Any]) -> None:
+        """Make the dispatcher call `entry` for a primitive on an adapter. `execute` still runs the engine's kernel."""
+
+    def install(self) -> None:
+        """Apply the patches to torch that only this engine needs, on top of those of `torch_patches`."""
+
+    def adapter_count(self) -> int:
+        """How many adapters there are, with those that cannot be opened."""
 
     def open(self, index: int) -> str:
         """Open an adapter, and give its name. A `NoAdapterError` says why it cannot be, and the remedy."""
 
-    def has_float64(self, index: int) -> bool: ...
+    def has_float64(self, index: int) -> bool:
+        """Whether an open adapter's shaders can compute in float64."""
 
-    def target(self, device: torch.device) -> Target: ...
+    def target(self, device: torch.device) -> Target:
+        """The sizes that suit an adapter."""
 
     def identity(self) -> str:
         """What tells this build of the engine from others, for the keys of caches."""
@@ -71,10 +82,14 @@ class Engine(Protocol):
     def execute(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
         """Queue the eager kernel of a primitive. An error is left as it comes: `runtime.recovery` explains it."""
 
+    def reading(self) -> AbstractContextManager[None]:
+        """A block to put around a read-back, so that one which fails halfway corrupts no memory of the host's."""
+
     def is_lost(self, device: torch.device) -> bool:
         """Wait for an adapter's work, and say whether the adapter has stopped answering."""
 
-    def memory_stats(self, index: int) -> MemoryStats: ...
+    def memory_stats(self, index: int) -> MemoryStats:
+        """An open adapter's memory figures."""
 
     def memory_limit(self, index: int) -> int | None:
         """The bytes at which the allocator stops growing, if it has such a limit."""
@@ -91,4 +106,5 @@ class Engine(Protocol):
     def open_queue(self, device: torch.device, execute: Runner) -> Queue:
         """The queue in which command lists run in order with eager work. It runs its own kernels by `execute`."""
 
-    def directml_library(self) -> Path: ...
+    def directml_library(self) -> Path:
+        """The DirectML library with which command lists compile their operators."""

@@ -7,5 +7,4 @@ from keras_dml import patching
 
 @functools.cache
 def install() -> None:
-    patching.load(__name__)
-    patching.apply(__name__)
+    patching.install(__name__)

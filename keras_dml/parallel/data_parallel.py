@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from keras_dml.parallel import buckets, job
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
-from keras_dml.torch_compat import pytree
+from keras_dml.torch_compat import call_after_backward, pytree
 
 _WHY = "torch's reducer cannot serve an adapter."
 
@@ -34,7 +34,7 @@ class _Reducer:
         if not self.is_due:
             return
         if not self._ready:
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            call_after_backward(self._finish)
         self._ready.add(place)
         while len(self._sent) < len(self._members) and self._ready.issuperset(self._members[len(self._sent)]):
             self._send_next()

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from keras_dml import environment
+from keras_dml import environment, torch_compat
 from keras_dml.patching import Function, apply, patch, replace
 from keras_dml.runtime.errors import WorkerError
 
@@ -38,13 +38,11 @@ def timeout() -> datetime.timedelta:
 
 
 def size() -> int:
-    return (
-        dist.get_world_size() if dist.is_initialized() else int(environment.unquote(os.environ.get("WORLD_SIZE", "1")))
-    )
+    return dist.get_world_size() if dist.is_initialized() else int(environment.read("WORLD_SIZE") or 1)
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(environment.unquote(os.environ.get("RANK", "0")))
+    return dist.get_rank() if dist.is_initialized() else int(environment.read("RANK") or 0)
 
 
 def join() -> None:
@@ -52,8 +50,8 @@ def join() -> None:
     is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
     if size() > 1 and not dist.is_initialized() and not is_importing:
         for name in {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} & set(os.environ):
-            os.environ[name] = environment.unquote(os.environ[name])
-        if not local_store and (address := _address_facing(os.environ.get("MASTER_ADDR", ""))):
+            os.environ[name] = environment.read(name)
+        if not local_store and (address := _address_facing(environment.read("MASTER_ADDR"))):
             listen_on(address)
         with waiting("start"):
             dist.init_process_group("gloo", timeout=timeout())
@@ -61,7 +59,7 @@ def join() -> None:
 
 def _address_facing(first: str) -> str | None:
     """This machine's address on the route to an IP address. None leaves the choice to gloo, which goes by names."""
-    if os.environ.get("GLOO_SOCKET_IFNAME"):
+    if environment.read("GLOO_SOCKET_IFNAME"):
         return None
     try:
         family = socket.AF_INET if ipaddress.ip_address(first).version == 4 else socket.AF_INET6
@@ -149,9 +147,7 @@ class _OnOneAddress(_Gloo):
     address = ""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
-        options = _Gloo._Options()
-        options._devices, options._timeout = [_Gloo.create_device(hostname=self.address)], timeout
-        super().__init__(store, rank, size, options)
+        super().__init__(store, rank, size, torch_compat.gloo_options(self.address, timeout))
 
 
 _WHY = "It listens on the first address of the machine's name, which may be exposed or out of reach."

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.multiprocessing
 
-from keras_dml import parallel
+from keras_dml import environment, parallel
 from keras_dml.engines.base import DeviceError
 from keras_dml.parallel import job
 
@@ -20,7 +20,7 @@ def store_folder() -> tempfile.TemporaryDirectory[str]:
     usual = tempfile.gettempdir()
     if usual.isascii() or sys.platform != "win32":
         return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    for parent in (os.environ.get(name, "") for name in ("PROGRAMDATA", "PUBLIC")):
+    for parent in map(environment.read, ("PROGRAMDATA", "PUBLIC")):
         if parent and parent.isascii():
             with contextlib.suppress(OSError):
                 return tempfile.TemporaryDirectory(prefix="keras-dml-", dir=parent, ignore_cleanup_errors=True)

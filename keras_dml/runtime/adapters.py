@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,7 +73,7 @@ def require() -> tuple[str, ...]:
     """Like `names`, but having none is an error that says why."""
     if found := _names():
         return found
-    if visible := os.environ.get("DML_VISIBLE_DEVICES"):
+    if visible := environment.read("DML_VISIBLE_DEVICES"):
         cause = f"DML_VISIBLE_DEVICES={visible.rstrip(',')} leaves none visible: correct or unset it"
     else:
         cause = "It needs a DirectX 12 GPU: install the GPU maker's current Windows driver"

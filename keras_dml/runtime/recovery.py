@@ -4,12 +4,10 @@ import contextlib
 import functools
 import gc
 import itertools
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from keras_dml import engines
 from keras_dml.d3d12 import hresults
@@ -20,28 +18,11 @@ from keras_dml.torch_compat import OpOverload
 # locked, or after a fork.
 lost: dict[torch.device, Callable[[], Exception]] = {}
 reclaimers: dict[torch.device, Callable[[], None]] = {}  # Each frees memory that is kept only for speed.
-_abandoned: list[list[Tensor]] = []
 
 
-class _Thread(threading.local):
-    made: list[Tensor] | None = None  # During a read-back, the CPU tensors that torch-directml has made.
-
-
-thread = _Thread()
-
-
-@contextlib.contextmanager
-def reading() -> Iterator[None]:
-    """A failed read-back frees its destination while another thread still writes to it, so that is kept for good."""
-    made: list[Tensor] = []
-    try:
-        thread.made = made
-        yield
-    except BaseException:
-        _abandoned.append(made)
-        raise
-    finally:
-        thread.made = None
+def reading() -> contextlib.AbstractContextManager[None]:
+    """A block to put around a read-back, which makes its failure harmless."""
+    return engines.current().reading()
 
 
 def refuse_if_lost(devices: Iterable[torch.device | None], op: OpOverload | str, args: Sequence[Any] = ()) -> None:
@@ -62,7 +43,7 @@ def prepare_retry(
 ) -> None:
     """Return if a call that has failed `tries` times is worth another try, and otherwise raise the reason.
 
-    torch-directml frees a dead tensor only once the work that used it has run, and reports a full pool without
+    An engine may free a dead tensor only once the work that used it has run, and report a full pool without
     waiting for that. Python's cycles, the arena and the pool hold memory too. They are slow to free, and come second.
     """
     explained = errors.explain(error, op, args, kwargs, device)

@@ -10,20 +10,14 @@ from keras_dml.runtime import native
 from keras_dml.tensors import rebinding
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
-_WRAPPED = (
-    "root",
-    "fetch_root",
-    "host",
-    "origin",
-    "pairs",
-    "_is_param",
-)  # These attributes describe the data, so they go with it.
+# These attributes describe the data, so they go with it.
+_WRAPPED = ("root", "fetch_root", "host", "origin", "pairs", "_is_param")
 
 
 def twin(x: Tensor, values: Tensor) -> Tensor:
     """A leaf that holds `values` and can take x's place."""
     if type(values) is Tensor and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        return Tensor._make_subclass(type(x), values, x.requires_grad)
+        return torch_compat.make_subclass(type(x), values, x.requires_grad)
     if isinstance(x, torch.nn.Parameter):
         return torch.nn.Parameter(values, x.requires_grad)
     return values.detach().requires_grad_(x.requires_grad)
@@ -65,8 +59,8 @@ def _swap(a: Tensor, b: Tensor) -> None:
     of_a, of_b = ({name: vars(x).pop(name) for name in _WRAPPED if name in vars(x)} for x in (a, b))
     vars(a).update(of_b)
     vars(b).update(of_a)
-    if torch.nn.parameter.is_lazy(a):
-        return
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(a, name)) and a.requires_grad:
-            setattr(a, name, hooks)  # Attaches them to the new data.
+    if not torch.nn.parameter.is_lazy(a) and a.requires_grad:
+        if torch_compat.gradient_hooks(a):
+            torch_compat.reattach_gradient_hooks(a)
+        if torch_compat.accumulation_hooks(a):
+            torch_compat.reattach_accumulation_hooks(a)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.runtime import adapters, errors, native
 from keras_dml.tensors import buffers, checks, constants, dtypes, memory, sharing, wrappers
 from keras_dml.tensors.wrappers import HostTensor, OffsetView
@@ -22,7 +23,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
     if host.layout is not torch.strided:
         raise TypeError(f"DirectML cannot hold {host.layout} tensors. Call to_dense(), or keep this one on the CPU.")
     device = checked(device)
-    if host._is_zerotensor():  # It has no memory to read.
+    if torch_compat.is_zero_tensor(host):  # It has no memory to read.
         host = torch.zeros(host.shape, dtype=host.dtype, device="cpu")
     dtype = dtypes.stored(host.dtype, device)
     if dtype not in dtypes.HELD:

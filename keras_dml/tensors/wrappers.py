@@ -60,8 +60,8 @@ class Wrapper(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as any other tensor on the adapter is, so that the file opens without this package."""
         if isinstance(self, torch.nn.Parameter):
-            return torch._utils._rebuild_parameter, (self.detach(), self.requires_grad, collections.OrderedDict())
-        return self._reduce_ex_internal(protocol)
+            return torch_compat.rebuild_parameter, (self.detach(), self.requires_grad, collections.OrderedDict())
+        return torch_compat.reduce_as_plain(self, protocol)
 
     def as_subclass(self, cls: type[Tensor]) -> Any:
         if cls is not Tensor:

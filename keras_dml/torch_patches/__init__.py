@@ -3,13 +3,12 @@
 import functools
 
 from keras_dml import patching
-from keras_dml.torch_patches import autocast, autograd, exiting, forking, inference_mode
+from keras_dml.torch_patches import autocast, autograd, exiting, forking
 from keras_dml.torch_patches.files import serialization
 
 
 @functools.cache
 def install() -> None:
-    patching.load(__name__)
-    patching.apply(__name__)
-    for module in (autocast, autograd, exiting, forking, inference_mode, serialization):
+    patching.install(__name__)
+    for module in (autocast, autograd, exiting, forking, serialization):
         module.register()  # What goes into the dispatcher, or into another registry, replaces no attribute.

@@ -20,7 +20,6 @@ from keras_dml.torch_patches import autocast_policies
 # Gives the dtype for a call's floating inputs, or None to leave them.
 Policy = Callable[[OpOverload, tuple, dict], torch.dtype | None]
 _CASTABLE = (torch.float16, torch.float32)
-_libraries: list[torch.library.Library] = []
 
 
 class _Thread(threading.local):
@@ -119,7 +118,6 @@ def register() -> None:
         for name in names.split():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(native.aten, packet), overload or "default")
-            _libraries.append(registry.register(op, _kernel(op, policy), "AutocastPrivateUse1"))
-    _libraries.append(vision := torch.library.Library("torchvision", "IMPL"))  # It need not have been imported.
+            registry.register(op, _kernel(op, policy), "AutocastPrivateUse1")
     for name in autocast_policies.TORCHVISION.split():
-        vision.impl(name, _vision_kernel(name), "AutocastPrivateUse1")
+        registry.register(f"torchvision::{name}", _vision_kernel(name), "AutocastPrivateUse1")

@@ -4,21 +4,21 @@ import os
 from typing import Any
 
 import torch
-from torch.utils.data._utils import worker
 
+from keras_dml import torch_compat
 from keras_dml.engines.base import DEVICE_TYPE, LOCK
 from keras_dml.patching import replace
 from keras_dml.runtime import adapters, recovery
 from keras_dml.runtime.processes import ForkedProcessError, OnCpu
 
-_worker_loop = worker._worker_loop
+_WHY = "A DataLoader's worker must not open the adapter again."
 
 
 def _load_batches(*args: Any) -> None:
-    _worker_loop(*args)
+    torch_compat.data_worker_loop(*args)
 
 
-replace(worker, "_worker_loop", OnCpu(_load_batches), why="A DataLoader's worker must not open the adapter again.")
+replace(torch.utils.data._utils.worker, "_worker_loop", OnCpu(_load_batches), _WHY)
 
 
 def _close_adapters() -> None:

@@ -1,8 +1,4 @@
-"""Makes `module.to(device)` keep its parameter objects, as it does with CUDA.
-
-For DirectML torch makes new ones. Keras's variables and torch's optimizers go on holding the old, so training changes
-nothing, and tied weights come apart.
-"""
+"""Moves modules to an adapter, and runs `DataParallel` on one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keras_dml import reporting
+from keras_dml import reporting, torch_compat
 from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
@@ -20,16 +16,10 @@ from keras_dml.torch_compat import pytree
 Convert = Callable[[Tensor], Tensor]
 
 
-@patch(torch.nn.Module, "_apply", why="A move to or from an adapter would replace the parameter objects.")
+@patch(torch.nn.Module, "_apply", why="An adapter cannot hold a sparse buffer.")
 def _apply(original: Function, module: torch.nn.Module, fn: Convert, recurse: bool = True) -> Any:
-    target = destination(fn)
-    if target and isinstance(module, torch.jit.ScriptModule):  # Its parameters live in C++, and cannot be swapped.
-        for name, x in module._parameters.items():
-            if x is not None and crosses(x.device, target):
-                module._parameters[name] = converted(x, fn)  # type: ignore[assignment]
-    own = {id(x): x for x in module._parameters.values() if x is not None}
-    swapping.commit([(x, converted(x, fn)) for x in own.values() if target and crosses(x.device, target)])
-    if not target or target.type != DEVICE_TYPE or not any(map(_is_sparse, module._buffers.values())):
+    target = any(map(_is_sparse, torch_compat.own_buffers(module).values())) and destination(fn)
+    if not target or target.type != DEVICE_TYPE:
         return original(module, fn, recurse)
     reporting.warn_once(f"DirectML cannot hold sparse tensors, so those of {type(module).__name__} stay on the CPU.")
     return original(module, lambda x: x if _is_sparse(x) else fn(x), recurse)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import importlib
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,7 +109,7 @@ def test_inference_mode_reshapes_and_moves_an_offset_view(device):
 
 def test_torch_directmls_own_functions_take_an_offset_view(device):
     x, weight = values([3, 2, 4]), values([2, 4], seed=1)
-    result = engines.current().module.rmsnorm(x.to(device)[1:], weight.to(device)[1], 1e-5)
+    result = importlib.import_module("torch_directml").rmsnorm(x.to(device)[1:], weight.to(device)[1], 1e-5)
     torch.testing.assert_close(result.cpu(), F.rms_norm(x[1:], [4], weight[1], 1e-5), rtol=1e-4, atol=1e-4)
 
 

@@ -4,15 +4,15 @@ import importlib
 import itertools
 import json
 
-from keras_dml import activation, patching
+from keras_dml import activation, engines, patching
 
 
 def show(as_json: bool) -> None:
-    """It needs no adapter. A patch's group is the module that declares it, or the occasion on which it applies."""
+    """Print the patches by group, which is a module or an occasion. This needs no adapter."""
     activation.use_device("cpu")
     importlib.import_module("keras")
-    for package in ("torch_patches", "keras_patches", "cuda"):
-        patching.load(f"keras_dml.{package}")
+    for package in ("keras_dml.torch_patches", "keras_dml.keras_patches", "keras_dml.cuda", engines.PACKAGE):
+        patching.load(package)
     patches = sorted(patching.declared(), key=lambda each: each.group)
     if as_json:
         print(json.dumps([{"target": x.target, "why": x.why, "group": x.group} for x in patches], indent=2))

@@ -8,13 +8,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from keras_dml import environment, software, torch_compat
-from keras_dml.d3d12 import Region, directml, dxcore, hresults
+from keras_dml.d3d12 import directml, dxcore, hresults
 from keras_dml.d3d12.queues import Memory, Queue
 from keras_dml.engines.base import LOCK, DeviceError, Engine, MemoryStats, NoAdapterError, Target
-from keras_dml.engines.torch_directml import private_layout
+from keras_dml.engines.torch_directml import private_layout, slots
 from keras_dml.torch_compat import OpOverload
 
 if TYPE_CHECKING:
@@ -34,23 +33,33 @@ class TorchDirectML(Engine):
     """Microsoft's frozen binary for torch 2.4.1. Most of its queries segfault on an adapter that is not open."""
 
     name = "torch-directml"
+    own_operators = slots.OWN_OPERATORS
+    register_primitive = staticmethod(slots.register_primitive)
+    reading = staticmethod(slots.reading)
+    require_lists = staticmethod(private_layout.require_known_build)
+    region = staticmethod(private_layout.region)
 
     def __init__(self) -> None:
         _normalize_visible_devices()
         self._is_tiled = environment.flag(TILED, DeviceError) is not False
         self._first_budgets: dict[int, int | None] = {}  # It reads each once, and its pool keeps to that.
         self._names: dict[int, str] = {}
-        self.module = _load()
+        self._module = _load()
         if not self._is_tiled:
-            self.module.disable_tiled_resources(True)
+            self._module.disable_tiled_resources(True)
+
+    def install(self) -> None:
+        from keras_dml.engines.torch_directml import patches  # Listing the adapters need not import the compiler.
+
+        patches.install()
 
     def adapter_count(self) -> int:
-        return self.module.device_count()
+        return self._module.device_count()
 
     def open(self, index: int) -> str:
         try:  # Asking for an adapter's name opens it, and makes its first tensors.
-            name = self._names[index] = self.module.device_name(index).split("\0")[0].strip()
-            self.module.device(index)
+            name = self._names[index] = self._module.device_name(index).split("\0")[0].strip()
+            self._module.device(index)
         except MemoryError as error:
             raise NoAdapterError(
                 f"Adapter {index} cannot be opened, as it has too little free memory: torch-directml needs more than "
@@ -66,7 +75,7 @@ class TorchDirectML(Engine):
         return name
 
     def has_float64(self, index: int) -> bool:
-        return bool(self.module.has_float64_support(index))
+        return bool(self._module.has_float64_support(index))
 
     def target(self, device: torch.device) -> Target:
         return _TARGET
@@ -106,7 +115,7 @@ class TorchDirectML(Engine):
     def _tiles(self, index: int) -> list[float]:
         """How full each tile of the pool is. The query takes megabytes, and may hang if they are not whole bytes."""
         with LOCK:
-            return self.module.gpu_memory(index, _TILE / 1e6)
+            return self._module.gpu_memory(index, _TILE / 1e6)
 
     def memory_limit(self, index: int) -> int | None:
         if not (self._tiles(index) and (budget := self._first_budgets[index])):
@@ -120,12 +129,6 @@ class TorchDirectML(Engine):
             with LOCK, torch_compat.no_dispatch_modes(), contextlib.suppress(*hresults.ERRORS):
                 [self.execute(_ALLOCATE, ((1,), (1,)), options) for _ in range(_KEPT)]
 
-    def require_lists(self) -> None:
-        private_layout.require_known_build()
-
-    def region(self, x: Tensor) -> Region:
-        return private_layout.region(x)
-
     def open_queue(self, device: torch.device, execute: "Runner") -> Queue:
         """It holds its commands back until an upload, so one of two numbers precedes each of our submissions."""
 
@@ -133,11 +136,16 @@ class TorchDirectML(Engine):
             tensor = execute(_ALLOCATE, ((-(-size // 4),), (1,)), {"dtype": torch.float32, "device": device})
             return Memory(tensor, self.region(tensor).part(0, size))
 
-        upload = torch.zeros(2, dtype=torch.float32, device="cpu"), allocate(8).tensor
-        return Queue(device, private_layout.queue(upload[1]), allocate, lambda: execute(_COPY, upload, {}))
+        source = torch.zeros(2, dtype=torch.float32, device="cpu")
+        target = allocate(8).tensor
+        return Queue(device, private_layout.queue(target), allocate, lambda: execute(_COPY, (source, target), {}))
 
     def directml_library(self) -> Path:
-        return Path(self.module.__path__[0], directml.LIBRARY)
+        return Path(self._module.__path__[0], directml.LIBRARY)
+
+
+def create() -> Engine:
+    return TorchDirectML()
 
 
 def _load() -> ModuleType:
@@ -155,8 +163,7 @@ def _load() -> ModuleType:
 
 def _normalize_visible_devices() -> None:
     """torch-directml drops an entry that no comma follows, and shows every adapter if it cannot read the list."""
-    text = os.environ.get("DML_VISIBLE_DEVICES")
-    if text is None:
+    if (text := os.environ.get("DML_VISIBLE_DEVICES")) is None:
         return
     entries = [entry for entry in map(environment.unquote, text.split(",")) if entry]
     if not all(re.fullmatch(r"-1|[0-9]{1,9}", entry) for entry in entries):

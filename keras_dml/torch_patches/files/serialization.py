@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from keras_dml import atomic_files, engines
+from keras_dml import atomic_files, engines, torch_compat
 from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import adapters, processes
@@ -59,7 +59,7 @@ def _reduce(original: Function, tensor: Tensor, protocol: int) -> Any:
     if tensor.device.type != DEVICE_TYPE:
         return original(tensor, protocol)
     rebuild, arguments = original(_on_host(tensor.detach()).requires_grad_(tensor.requires_grad), protocol)
-    return torch._tensor._rebuild_from_type_v2, (rebuild, Tensor, arguments, {_SAVED_FROM: str(tensor.device)})
+    return torch_compat.rebuild_with_state, (rebuild, Tensor, arguments, {_SAVED_FROM: str(tensor.device)})
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -96,9 +96,8 @@ def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A loaded CPU tensor on another device, where those of one storage share a buffer."""
     storage = tensor.untyped_storage()
     is_plain = tensor.is_cpu and tensor.numel() and not (tensor.is_conj() or tensor.is_neg())
-    if (
-        not is_plain or storage.nbytes() > engines.current().target(device).max_buffer_bytes // 2
-    ):  # bfloat16 takes twice the room on an adapter.
+    # bfloat16 takes twice the room on an adapter.
+    if not is_plain or 2 * storage.nbytes() > engines.current().target(device).max_buffer_bytes:
         return tensor.to(device)
     copies = vars(storage).setdefault(_COPIES, {})
     key = device, tensor.dtype
@@ -169,7 +168,7 @@ def _restore_storage(storage: Any, location: str) -> Any:
 @patch(torch._utils, "_rebuild_tensor", why="`map_location` cannot put a storage on an adapter.")
 def _rebuild_tensor(original: Callable[..., Tensor], storage: Any, *args: Any) -> Tensor:
     tensor = original(storage, *args)
-    device = getattr(storage._untyped_storage, _BOUND_FOR, None)
+    device = getattr(torch_compat.untyped_storage(storage), _BOUND_FOR, None)
     return tensor if device is None else _on_device(tensor, device)
 
 

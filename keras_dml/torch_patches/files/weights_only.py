@@ -13,9 +13,9 @@ import types
 from typing import IO, Any
 
 import torch
-from torch import _weights_only_unpickler as restricted
 
 from keras_dml.patching import Function, patch
+from keras_dml.torch_compat import restricted_pickle as restricted
 
 _WHY = "With weights_only=True, a crafted file could still run code."
 

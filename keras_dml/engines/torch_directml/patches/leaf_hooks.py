@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keras_dml import weak
+from keras_dml import torch_compat, weak
 from keras_dml.patching import Function, patch
 from keras_dml.tensors.autograd_graph import nodes_from
 
@@ -28,12 +28,12 @@ def _register_hook(original: Function, x: Tensor, hook: Function) -> Any:
 
 def _restore(leaves: Iterable[Tensor]) -> None:
     for x in leaves:
-        x._backward_hooks = x._backward_hooks  # The setter installs them anew.
+        torch_compat.reattach_gradient_hooks(x)
 
 
 @patch(torch.autograd, "_engine_run_backward", why=_WHY)
 def _run_backward(original: Function, roots: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    if not (leaves := {id(x): x for x in _hooked if x._backward_hooks}):
+    if not (leaves := {id(x): x for x in _hooked if torch_compat.gradient_hooks(x)}):
         return original(roots, *args, **kwargs)
     _restore(leaves.values())
     with contextlib.ExitStack() as handles:

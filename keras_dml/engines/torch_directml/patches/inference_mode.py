@@ -20,7 +20,6 @@ from keras_dml.torch_compat import OpOverload
 
 _SPARE_KEY = "Fake"  # Below autograd, and unused in torch itself.
 _INFERRING = torch_compat.parse_key(_SPARE_KEY)
-_libraries: list[torch.library.Library] = []
 
 
 def _mode_of(x: Tensor) -> contextlib.AbstractContextManager:
@@ -37,7 +36,7 @@ def _viewing(op: OpOverload) -> Callable[..., Tensor]:
 
 @contextlib.contextmanager
 def subclassing(x: Tensor) -> Iterator[None]:
-    """A view that has passed through Python cannot be given another class, such as Parameter."""
+    """A block in which x can get another class, such as Parameter. A view that has passed through Python cannot."""
     if not torch.is_inference_mode_enabled():
         yield
         return
@@ -54,5 +53,5 @@ def _enter(original: Function, mode: torch.inference_mode) -> None:
 def register() -> None:
     registry.fall_through(_SPARE_KEY)
     for packet in (aten.view, aten._reshape_alias, aten.alias, aten.unfold, aten.detach):
-        _libraries.append(registry.register(packet.default, _viewing(packet.default), _SPARE_KEY, with_keyset=True))
+        registry.register(packet.default, _viewing(packet.default), _SPARE_KEY, with_keyset=True)
     torch_compat.set_key_included(_INFERRING, torch.is_inference_mode_enabled())

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._functorch import vmap
 
 from keras_dml.compiler.record import tracing
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 
 
-@patch(vmap, "_flat_vmap", why="It refuses the hooks on saved tensors that recording sets.")
+@patch(torch._functorch.vmap, "_flat_vmap", why="It refuses the hooks on saved tensors that recording sets.")
 def _flat_vmap(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Autograd works below the batching, on plain tensors, so the hooks do no harm."""
     return (original.__wrapped__ if native.thread.tracer else original)(*args, **kwargs)

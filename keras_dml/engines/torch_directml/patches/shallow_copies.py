@@ -10,11 +10,12 @@ from torch import Tensor
 
 from keras_dml import torch_compat
 from keras_dml.compiler.record import tracing
+from keras_dml.engines.torch_directml.patches import inference_mode
 from keras_dml.patching import Function, patch, replace
 from keras_dml.runtime import native
 from keras_dml.tensors import checks, rebinding, recompute, swapping
 from keras_dml.tensors.wrappers import OffsetView, Wrapper
-from keras_dml.torch_patches import inference_mode, modules
+from keras_dml.torch_patches import modules
 
 _data: Any = vars(torch_compat.TensorBase)["data"]
 
@@ -42,7 +43,7 @@ def _set_data(x: Tensor, value: Tensor) -> None:
     rebinding.announce(x)
 
 
-def _heard(copy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _traced(copy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     recompute.forget()
     tracer = native.thread.tracer
     if tracer is None or isinstance(x := tracing.unwrapped(x), Wrapper):
@@ -57,7 +58,7 @@ def _heard(copy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 replace(
     Tensor,
     "data",
-    property(lambda x: _heard(_data.__get__, x), _set_data),
+    property(lambda x: _traced(_data.__get__, x), _set_data),
     why="It must cross devices as with CUDA, and recordings must know of the buffer that it shares or replaces.",
 )
 _SUBCLASS = "Recordings must know of the shared buffer, and in inference mode the class could not be changed."
@@ -66,10 +67,10 @@ _SUBCLASS = "Recordings must know of the shared buffer, and in inference mode th
 @patch(Tensor, "as_subclass", why=_SUBCLASS)
 def _as_subclass(original: Function, x: Tensor, cls: type) -> Tensor:
     with inference_mode.subclassing(x):
-        return _heard(lambda plain: original(plain, cls), x)
+        return _traced(lambda plain: original(plain, cls), x)
 
 
 @patch(Tensor, "_make_subclass", why=_SUBCLASS)
 def _make_subclass(original: Function, cls: type, data: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     with inference_mode.subclassing(data):
-        return _heard(lambda plain: original(cls, plain, *args, **kwargs), data)
+        return _traced(lambda plain: original(cls, plain, *args, **kwargs), data)
