@@ -1,6 +1,10 @@
-"""Worker processes that load data, which compute on the CPU, and forked processes, which cannot use the adapter."""
+"""Other processes: our own children, the workers that load data on the CPU, and forks, which cannot use the adapter."""
 
-from collections.abc import Callable
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from keras_dml.engines.base import DeviceError
@@ -14,6 +18,34 @@ is_worker = False
 on_becoming_worker: list[Callable[[], None]] = []  # `activation` chooses the CPU there.
 
 
+def run_python(
+    code: str, arguments: Sequence[str], variables: Mapping[str, str | None], timeout: float, python: str = ""
+) -> subprocess.CompletedProcess[str]:
+    """Run code in a child Python, with no input or window, and collect its output. In `variables`, None unsets one.
+
+    Raises:
+        subprocess.TimeoutExpired: It took longer than `timeout` seconds, and has been ended.
+        OSError: It could not start.
+    """
+    merged = {**os.environ, "PYTHONIOENCODING": "utf-8", **variables}
+    return subprocess.run(
+        [python or sys.executable, "-c", code, *arguments],
+        env={name: value for name, value in merged.items() if value is not None},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=timeout,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+
+
+def calling_main(module: str) -> str:
+    """Code that gives its arguments to a module's `main`. Our folder is searched last, for a Python that lacks us."""
+    root = str(Path(__file__).absolute().parents[2])
+    return f"import sys; sys.path.append({root!a}); from {module} import main; main(*sys.argv[1:])"
+
+
 class ForkedProcessError(DeviceError):
     """A forked process tried to use the adapter."""
 
@@ -22,7 +54,7 @@ class ForkedProcessError(DeviceError):
 
 
 class Call:
-    """Unpickling it calls a function."""
+    """A call of a function, which is made when this is unpickled."""
 
     def __init__(self, function: Callable[..., object], *args: object) -> None:
         self._call = function, args

@@ -13,6 +13,8 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from keras_dml import environment
+
 from . import settings
 
 HERE = Path(__file__).resolve().parent
@@ -42,7 +44,7 @@ class Engine:
 
 
 @dataclasses.dataclass(frozen=True)
-class Adapter:
+class BuiltAdapter:
     """A built adapter: the folder with its libraries, and the variables that must be set while they load."""
 
     folder: Path
@@ -67,18 +69,18 @@ def cpu_engine() -> Engine:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("SOFTDML_CACHE", "").strip():
+    if chosen := environment.read("SOFTDML_CACHE"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
-    base = os.environ.get("XDG_CACHE_HOME", "")
+    base = environment.read("XDG_CACHE_HOME")
     return Path(base if os.path.isabs(base) else os.path.abspath(os.path.expanduser("~/.cache"))) / "keras-dml"
 
 
-def prepare(engine: Engine | None = None) -> Adapter:
+def prepare(engine: Engine | None = None) -> BuiltAdapter:
     """Builds the libraries around `engine` unless they are cached. Any number of processes may do so at once."""
     settings.check()
     engine = engine or cpu_engine()
     cc = _c_compiler()
-    llvmlite_version, llvmlite_parent = _llvmlite()
+    llvmlite_version, llvmlite_parent = find_llvmlite()
     cache = cache_folder()
     folder, shaders = cache / library_folder_name(engine), cache / shader_folder_name(engine, llvmlite_version)
     libraries = _linux_libraries(engine)
@@ -98,40 +100,36 @@ def prepare(engine: Engine | None = None) -> Adapter:
             f"The software adapter cannot write to its cache, {cache}: {error.strerror}. "
             "Set SOFTDML_CACHE to a folder that you can write to."
         ) from error
-    command = [*compiler_command(sys.executable, str(HERE), llvmlite_parent, engine), *cc]
-    return Adapter(folder, {"SOFTDML_SHADER_FOLDER": str(shaders), "SOFTDML_SHADER_COMMAND": "\n".join(command)})
+    # -I and -S keep out the working directory, PYTHON* variables and every start-up hook.
+    command = [sys.executable, "-I", "-S", "-c", _START_COMPILER, str(HERE), llvmlite_parent, engine.target, *cc]
+    return BuiltAdapter(folder, {"SOFTDML_SHADER_FOLDER": str(shaders), "SOFTDML_SHADER_COMMAND": "\n".join(command)})
 
 
 def library_folder_name(engine: Engine) -> str:
-    return "adapter-" + _digest([*NATIVE.rglob("*.*"), engine.source], *_FLAGS, *engine.flags, *platform.libc_ver())
+    return "adapter-" + digest([*NATIVE.rglob("*.*"), engine.source], *_FLAGS, *engine.flags, *platform.libc_ver())
 
 
 def shader_folder_name(engine: Engine, llvmlite_version: str) -> str:
-    sources = [*HERE.glob("compiler/**/*.py"), *HERE.glob("compiler/*.ll")]
-    return f"shaders-{engine.target}-{_digest(sources, llvmlite_version)}"
+    sources = [*HERE.glob("compiler/*.py"), *HERE.glob("compiler/*.ll")]
+    return f"shaders-{engine.target}-{digest(sources, llvmlite_version)}"
 
 
-def compiler_command(python: str, here: str, llvmlite_parent: str, engine: Engine) -> list[str]:
-    """-I and -S keep out the working directory, PYTHON* variables and every start-up hook."""
-    return [python, "-I", "-S", "-c", _START_COMPILER, here, llvmlite_parent, engine.target]
-
-
-def direct3d_sources(engine: Engine, system: str) -> list[Path]:
-    """The C files of the Direct3D library on "linux" or "windows"."""
-    return [*sorted(NATIVE.glob("d3d12/*.c")), engine.source, NATIVE / f"platform/{system}.c"]
+def direct3d_sources(engine: Engine, system: Path = NATIVE / "platform/linux.c") -> list[Path]:
+    """The C files of the Direct3D library. `system` defines the functions of platform.h."""
+    return [*sorted(NATIVE.glob("d3d12/*.c")), engine.source, system]
 
 
 def _linux_libraries(engine: Engine) -> dict[str, list[str | Path]]:
     versions = ("-Xlinker", f"--version-script={NATIVE}/platform/exports.map")
     inputs: dict[str, list[str | Path]] = {
         "libdxcore.so": [NATIVE / "dxcore.c"],
-        "libd3d12.so": [*direct3d_sources(engine, "linux"), *engine.flags, *versions, "-ldl"],
+        "libd3d12.so": [*direct3d_sources(engine), *engine.flags, *versions, "-ldl"],
     }
     return {name: ["-fPIC", "-fvisibility=hidden", f"-Wl,-soname,{name}", *rest] for name, rest in inputs.items()}
 
 
 def _c_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CC", ""))
+    chosen = shlex.split(os.environ.get("CC", ""))  # A command line, in which quotes count.
     for name in chosen[:1] or ("cc", "gcc", "clang"):
         if path := shutil.which(name):
             return [os.path.abspath(path), *chosen[1:]]
@@ -142,8 +140,8 @@ def _c_compiler() -> list[str]:
     )
 
 
-def _llvmlite() -> tuple[str, str]:
-    """Its version, and the folder to import it from. Importing only its top level does not load LLVM."""
+def find_llvmlite() -> tuple[str, str]:
+    """llvmlite's version, and the folder to import it from. Importing only its top level does not load LLVM."""
     remedy = 'Install it with: pip install "keras-dml[software]"'
     try:
         import llvmlite
@@ -157,7 +155,7 @@ def _llvmlite() -> tuple[str, str]:
     return llvmlite.__version__, str(Path(llvmlite.__file__).absolute().parents[1])
 
 
-def _digest(files: Iterable[Path], *words: str) -> str:
+def digest(files: Iterable[Path], *words: str) -> str:
     contents = sorted((file.name, file.read_bytes()) for file in files)
     return hashlib.sha256(repr((contents, words)).encode()).hexdigest()[:12]
 

@@ -1,4 +1,4 @@
-"""Puts the adapter's two libraries into the process, where torch-directml finds them by name."""
+"""Puts the adapter's two libraries into the process, where the engine finds them by name."""
 
 import ctypes
 import os
@@ -39,7 +39,7 @@ def system_provides_directx() -> bool:
 
 
 def load() -> None:
-    """Builds the adapter if it is not cached, and loads it. Call this before importing torch_directml.
+    """Builds the adapter if it is not cached, and loads it. Call this before the engine is loaded.
 
     Raises:
         RuntimeError: It cannot run here. The message names the remedy.

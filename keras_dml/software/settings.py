@@ -1,6 +1,6 @@
 """Checks the SOFTDML_* variables, which the libraries read for themselves."""
 
-import os
+from keras_dml import environment
 
 RANGES = {
     "SOFTDML_ADAPTERS": (0, 16),
@@ -24,7 +24,7 @@ RANGES = {
 def check() -> None:
     """Raises RuntimeError for a value that the libraries would misread. A blank one is unset."""
     for name, (lowest, highest) in RANGES.items():
-        text = os.environ.get(name, "").strip(" \t\r\n")
+        text = environment.read(name)
         if text and not (text.isascii() and text.isdigit() and lowest <= int(text) <= highest):
             allowed = "0 or 1" if highest == 1 else f"a whole number from {lowest} to {highest}"
             raise RuntimeError(f"{name} is {text!r}. Set it to {allowed}, or unset it.")

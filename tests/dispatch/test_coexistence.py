@@ -1,14 +1,13 @@
 """The operators beside the rest of torch: the CPU, other adapters, threads, modes and extensions."""
 
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 
-import importlib
 import pytest
 import torch
 import torch.nn.functional as F
 
 import keras_dml
-from keras_dml import engines
 from tests.ops.comparing import check
 from tests.ops.strategies import values
 

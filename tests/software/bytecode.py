@@ -3,7 +3,7 @@
 import hashlib
 import struct
 
-from keras_dml.software.compiler.dxbc.tokens import NAMES, Kind
+from tests.software.windows.dxbc.tokens import NAMES, Kind
 
 OPCODES = {name: number for number, name in NAMES.items()}
 IF_NONZERO, SATURATE = 1 << 18, 1 << 13

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from keras_dml import software
-from keras_dml.software import settings
+from keras_dml.software import build, settings
+from tests.software.windows import shaders
 
 ROOT = Path(software.__file__).parents[2]
 
@@ -68,3 +69,20 @@ def on_adapter(request, tmp_path):
         return lambda code, **variables: _finish(_start(tmp_path, code, **variables))
     run = request.getfixturevalue("run")
     return lambda code, **variables: run("software.load()\n" + textwrap.dedent(code), **variables)
+
+
+@pytest.fixture
+def with_dxbc(request):
+    """Like `on_adapter`, for code that calls Direct3D itself, with shaders in DXBC."""
+    if sys.platform == "win32":
+        return request.getfixturevalue("on_adapter")
+    run = request.getfixturevalue("run")
+    engine = build.cpu_engine()
+    version, parent = build.find_llvmlite()
+    command = [*shaders.compiler_command(sys.executable, str(shaders.ROOT), parent, engine), shutil.which("cc")]
+    return functools.partial(
+        run,
+        LD_LIBRARY_PATH=build.prepare(engine).folder,
+        SOFTDML_SHADER_FOLDER=build.cache_folder() / shaders.folder_name(engine, version),
+        SOFTDML_SHADER_COMMAND="\n".join(command),
+    )

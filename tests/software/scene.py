@@ -1,8 +1,8 @@
 """The objects that each script of test_commands.py starts with. Importing it needs the adapter loaded."""
 
-from keras_dml.software.compiler.dxbc.tokens import Kind
 from tests.software.bytecode import container, into, literal, op, r
 from tests.software.direct3d import READBACK, Descriptors, Device, List, Queue
+from tests.software.windows.dxbc.tokens import Kind
 
 device = Device()
 queue, commands, heap, signature = Queue(device), List(device), Descriptors(device), device.signature()

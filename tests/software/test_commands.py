@@ -137,8 +137,8 @@ CHECK = "\nprint(*software.take_reports(), sep='\\n', end=''); assert not softwa
 
 
 @pytest.fixture
-def play(on_adapter):
-    return lambda code, strict=1: on_adapter(SCENE + textwrap.dedent(code), SOFTDML_STRICT=strict)
+def play(with_dxbc):
+    return lambda code, strict=1: with_dxbc(SCENE + textwrap.dedent(code), SOFTDML_STRICT=strict)
 
 
 @pytest.mark.parametrize("name", FAULTS)

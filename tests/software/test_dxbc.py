@@ -6,10 +6,10 @@ import struct
 
 import pytest
 
-from keras_dml.software.compiler import dxbc
-from keras_dml.software.compiler.dxbc.numbers import OPERATIONS
-from keras_dml.software.compiler.dxbc.tokens import Kind
 from tests.software.bytecode import IF_NONZERO, NULL, OPCODES, SATURATE, assemble, into, literal, op, r, words
+from tests.software.windows import dxbc
+from tests.software.windows.dxbc.numbers import OPERATIONS
+from tests.software.windows.dxbc.tokens import Kind
 
 
 @pytest.fixture

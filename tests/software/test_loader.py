@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from keras_dml import software
-from keras_dml.software import build, settings, wine
+from keras_dml.software import build, settings
+from tests.software.windows import install
 
 REFUSAL = """
 try:
@@ -127,7 +128,11 @@ def test_the_cache_follows_xdg_unless_it_is_set(toolchain, monkeypatch, tmp_path
     assert build.cache_folder() == tmp_path / "mine"
 
 
-@pytest.mark.parametrize(("system", "compiler"), [("linux", "cc"), ("windows", wine.COMPILER)])
+@pytest.mark.parametrize(
+    ("system", "compiler"),
+    [(build.NATIVE / "platform/linux.c", "cc"), (install.PLATFORM, install.COMPILER)],
+    ids=["linux", "windows"],
+)
 def test_the_sources_compile_without_warnings(toolchain, system, compiler):
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")

@@ -8,11 +8,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from keras_dml import environment
 from keras_dml.cli.bench.records import OPTIONAL_MODES, Job, Result
 from keras_dml.runtime.adapters import VARIABLE
+from keras_dml.runtime.processes import calling_main, run_python
 
-# Another environment need not have keras_dml, so its folder is searched last.
-_START = "import sys; sys.path.append(sys.argv[1]); from keras_dml.cli.bench.measure import main; main(*sys.argv[2:])"
+_START = calling_main("keras_dml.cli.bench.measure")
 _PEER_SETTINGS = {
     # True float32, as DirectML has no TF32.
     "NVIDIA_TF32_OVERRIDE": "0",
@@ -22,7 +23,7 @@ _PEER_SETTINGS = {
 
 
 def run_job(job: Job, python: str, timeout: float) -> Result:
-    """Whatever becomes of the process, there is a result."""
+    """Run a job in a child process. A crash or a time-out is a result too."""
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "result.json")
         failure = _run(job, python, timeout, answer)
@@ -35,18 +36,10 @@ def run_job(job: Job, python: str, timeout: float) -> Result:
 
 
 def _run(job: Job, python: str, timeout: float, answer: Path) -> Result:
-    """Gives the result that stands if the process did not write its own."""
-    root = Path(__file__).absolute().parents[3]
+    """Run the child, and return the failure to report if it wrote no result."""
+    arguments = [json.dumps(dataclasses.asdict(job)), str(answer)]
     try:
-        done = subprocess.run(
-            [python, "-c", _START, str(root), json.dumps(dataclasses.asdict(job)), str(answer)],
-            env=_environment(job.mode),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=timeout,
-        )
+        done = run_python(_START, arguments, _variables(job.mode), timeout, python)
     except subprocess.TimeoutExpired:
         return Result(job.model, job.mode, "timed out", f"no result in {timeout:g} s; --timeout allows more")
     except OSError as error:
@@ -62,13 +55,12 @@ def _last_words(stderr: str) -> str:
     return " ".join(re.sub(r"\x1b\[\d*m", "", text).split())[:300]
 
 
-def _environment(mode: str) -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name not in (VARIABLE, "KERAS_TORCH_DEVICE")}
-    environment.update(KERAS_BACKEND="jax" if mode == "jax" else "torch", PYTHONIOENCODING="utf-8")
+def _variables(mode: str) -> dict[str, str | None]:
+    variables = {VARIABLE: None, "KERAS_TORCH_DEVICE": None, "KERAS_BACKEND": "jax" if mode == "jax" else "torch"}
     if mode == "eager":  # An optimizer has no `jit_compile`.
-        environment["KERAS_DML_RECORD"] = "off"
+        variables["KERAS_DML_RECORD"] = "off"
     if mode in OPTIONAL_MODES:
-        environment.update(_PEER_SETTINGS)
-        if "CUDA_PYTHONPATH" in environment:
-            environment["PYTHONPATH"] = environment["CUDA_PYTHONPATH"]
-    return environment
+        variables.update(_PEER_SETTINGS)
+        if "CUDA_PYTHONPATH" in os.environ:  # If it is blank, they get no PYTHONPATH.
+            variables["PYTHONPATH"] = environment.read("CUDA_PYTHONPATH")
+    return variables

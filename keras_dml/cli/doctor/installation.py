@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from keras_dml import environment
 from keras_dml.cli.doctor.findings import Finding
 from keras_dml.d3d12 import dxcore
 from keras_dml.version import __version__
@@ -63,5 +64,5 @@ def _system() -> Finding:
 
 
 def _is_library(name: str) -> bool:
-    folders = [str(_WSL_LIBRARIES), *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))]
+    folders = [str(_WSL_LIBRARIES), *filter(None, environment.read("LD_LIBRARY_PATH").split(os.pathsep))]
     return any(Path(folder, name).exists() for folder in folders)

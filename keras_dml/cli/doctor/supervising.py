@@ -2,9 +2,7 @@
 
 import functools
 import json
-import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,8 +10,9 @@ from typing import Any
 
 from keras_dml import environment
 from keras_dml.cli.doctor.findings import BadChoice, Examination, Finding
+from keras_dml.runtime.processes import calling_main, run_python
 
-_START = "import sys; sys.path.append(sys.argv[1]); from keras_dml.cli.doctor.child import main; main(*sys.argv[2:])"
+_START = calling_main("keras_dml.cli.doctor.child")
 TILED = "KERAS_DML_TILED"
 _CPU_OPS = "KERAS_DML_CPU_OPS"
 _MOST_CRASHES = 4
@@ -52,7 +51,7 @@ def _failure(events: Events, death: str | None) -> Finding:
 def _completed(
     adapter: Examination, run: Callable[[list[str]], Outcome], events: Events, death: str | None
 ) -> Examination:
-    """After a crash inside an operator, the examination starts again with that operator on the CPU."""
+    """Finish an examination. After a crash inside an operator, it starts again with that operator on the CPU."""
     for remaining in reversed(range(_MOST_CRASHES)):
         failed = {each.name: each for each in adapter.findings if not each.ok}
         again = {each["name"]: Finding(**each) for each in _all(events, "finding")}
@@ -80,20 +79,12 @@ def _all(events: Events, kind: str) -> list[Any]:
 
 
 def _run_child(choice: str, timeout: float, settings: dict[str, str], on_cpu: list[str]) -> Outcome:
-    variables = {**os.environ, "KERAS_BACKEND": "torch", "KERAS_DML_CHECK": "0", "PYTHONIOENCODING": "utf-8"}
+    variables = {"KERAS_BACKEND": "torch", "KERAS_DML_CHECK": "0", **settings}
     with tempfile.TemporaryDirectory() as folder:
-        log, root = Path(folder, "events.jsonl"), Path(__file__).absolute().parents[3]
+        log = Path(folder, "events.jsonl")
         log.touch()
         try:
-            done = subprocess.run(
-                [sys.executable, "-c", _START, str(root), str(log), choice, *on_cpu],
-                env=variables | settings,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=timeout,
-            )
+            done = run_python(_START, [str(log), choice, *on_cpu], variables, timeout)
             status = f"{done.returncode:#x}" if done.returncode > 255 else done.returncode  # As Windows lists them.
             last_words = " ".join(done.stderr.strip().splitlines()[-2:])[-300:]
             death = f"the process died with status {status}{last_words and ': '}{last_words}"

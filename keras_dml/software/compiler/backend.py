@@ -7,8 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from . import dxbc
-from .container import read_bitcode, read_part
+from .container import read_bitcode
 from .translate import translate
 
 
@@ -27,8 +26,8 @@ class Backend:
             self.machine = host.create_target_machine(cpu=target, opt=2, reloc="pic", codemodel="small")
 
     def compile(self, container: bytes, output: Path) -> None:
-        """The output appears whole or not at all, so processes may share a cache."""
-        source = self._translate(container)
+        """Write a shader's code to a file. It appears whole or not at all, so processes may share a cache."""
+        source = self.translate(container)
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
             module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
             if "@__nv_" in source:
@@ -43,9 +42,8 @@ class Backend:
             file.write_bytes(code)
             os.replace(self._link(file) if self.cc and not self.ptx else file, output)
 
-    def _translate(self, container: bytes) -> str:
-        if bytecode := read_part(container, b"SHEX"):
-            return dxbc.translate(bytecode)
+    def translate(self, container: bytes) -> str:
+        """A shader as LLVM assembly for the target."""
         # A context renames a type whose name it has seen, so each parse gets its own.
         with llvm.create_context() as context, llvm.parse_bitcode(read_bitcode(container), context) as shader:
             return translate(str(shader), self.ptx)

@@ -9,10 +9,10 @@ from typing import BinaryIO
 from .backend import Backend
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], kind: type[Backend] = Backend) -> None:
     """Given the target and then the C compiler's command, compiles shaders until the input closes."""
     target, *cc = arguments
-    backend = Backend(target, cc)
+    backend = kind(target, cc)
     with contextlib.suppress(EOFError, OSError):
         while True:
             output = Path(os.fsdecode(_receive(sys.stdin.buffer)))

@@ -1,4 +1,4 @@
-/* All that differs between Linux and Windows. linux.c and windows.c define the functions. */
+/* All that differs between Linux and Windows. linux.c defines the functions, and so do the tests for Wine. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>

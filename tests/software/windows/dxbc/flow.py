@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..builder import Builder
+from keras_dml.software.compiler.builder import Builder
+
 from .registers import Registers
 from .tokens import Instruction
 

@@ -1,8 +1,9 @@
 """Reads and writes operands."""
 
-from .. import threads
-from ..builder import Builder
-from ..opcodes import Op
+from keras_dml.software.compiler import threads
+from keras_dml.software.compiler.builder import Builder
+from keras_dml.software.compiler.opcodes import Op
+
 from .tokens import Kind, Operand
 
 _CONSTANT_ROWS = 16

@@ -1,9 +1,10 @@
 """Translates a whole shader, an instruction at a time."""
 
-from .. import arithmetic, limits, rewrites, threads
-from ..builder import Builder, type_of
-from ..opcodes import SYNC_THREAD_GROUP, Op
-from ..translate import prelude
+from keras_dml.software.compiler import arithmetic, limits, rewrites, threads
+from keras_dml.software.compiler.builder import Builder, type_of
+from keras_dml.software.compiler.opcodes import SYNC_THREAD_GROUP, Op
+from keras_dml.software.compiler.translate import prelude
+
 from .flow import Flow
 from .memory import Memory
 from .numbers import DOUBLE, FLOAT, OPERATIONS, Operation

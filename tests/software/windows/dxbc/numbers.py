@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import arithmetic
-from ..builder import Builder, type_of
-from ..opcodes import Op
+from keras_dml.software.compiler import arithmetic
+from keras_dml.software.compiler.builder import Builder, type_of
+from keras_dml.software.compiler.opcodes import Op
 
 Compute = Callable[..., "str | list[str]"]  # takes a Builder and the sources; gives one value for each destination
 INTEGER, FLOAT, DOUBLE = "i32", "float", "double"

@@ -1,10 +1,11 @@
 """The instructions on buffers and on a group's shared memory, which is given a view like a buffer's."""
 
-from ..buffers import Access
-from ..builder import Builder
-from ..metadata import Buffer
-from ..opcodes import BufferKind
-from ..threads import Traits
+from keras_dml.software.compiler.buffers import Access
+from keras_dml.software.compiler.builder import Builder
+from keras_dml.software.compiler.metadata import Buffer
+from keras_dml.software.compiler.opcodes import BufferKind
+from keras_dml.software.compiler.threads import Traits
+
 from .registers import Registers
 from .tokens import Instruction, Kind, Operand
 
