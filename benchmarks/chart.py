@@ -51,7 +51,7 @@ def default_title(report: dict[str, Any], meaning: str) -> str:
 
 
 def bar(result: dict[str, Any], field: str, unit: int) -> tuple[float, str]:
-    """Its length and its label. A result with no figure says why."""
+    """A bar's length and label. A result with no figure says why."""
     if value := (result.get(field) or 0) / unit:
         return value, f"{value:,.{1 if value < 100 else 0}f}"
     status = result.get("status", "not run")
@@ -59,7 +59,7 @@ def bar(result: dict[str, Any], field: str, unit: int) -> tuple[float, str]:
 
 
 def draw_model(axes: Axes, model: str, bars: dict[str, tuple[float, str]], labelled: bool) -> None:
-    """Each panel has its own scale, from zero."""
+    """Draw one model's panel, which has its own scale, from zero."""
     lengths, labels = zip(*bars.values(), strict=True)
     drawn = axes.barh(range(len(bars)), lengths, height=0.7, color=[MODES[mode][1] for mode in bars])
     axes.bar_label(drawn, labels, padding=3, fontsize=9)

@@ -1,6 +1,6 @@
 """What it costs to average ResNet-50's gradients, with nothing to overlap it.
 
-    python -m keras_dml run --workers 2 benchmarks/exchange.py
+python -m keras_dml run --workers 2 benchmarks/exchange.py
 """
 
 import statistics
@@ -27,8 +27,10 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     grads = [x.value.detach() for x in keras.applications.ResNet50(weights=None).trainable_weights]
-    exchange, turn = buckets.Buckets(grads, "timing"), buckets._turn(grads[0].device)
-    flats, hosts = exchange._flats, [x.cpu() for x in exchange._flats]
+    exchange = buckets.Buckets(grads, "timing")
+    turn = buckets._turn(grads[0].device)
+    flats = exchange._flats
+    hosts = [x.cpu() for x in exchange._flats]
 
     def whole() -> None:
         for number, flat in enumerate(flats):

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import keras_dml
-from keras_dml import software
+from keras_dml import environment, software
 from keras_dml.cli.bench import models
 
 
@@ -25,7 +25,7 @@ def seconds(work: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
 
 
 def recording_cost(name: str) -> float:
-    """The step that is recorded, in eager steps."""
+    """The cost of the step that is recorded, in eager steps."""
     times = {}
     for mode in (False, "auto"):
         model, x, y, batch = models.build(name, models.SIZES["full"], mode)
@@ -44,13 +44,15 @@ def changing_shapes() -> float:
 
 
 def memory_growth(jit_compile: bool | str) -> tuple[float, float]:
-    """Of the host and of the device, in MiB, over 5,000 steps with a schedule, after 500 to warm up."""
+    """The growth of the host's and the device's memory in MiB, over 5,000 steps with a schedule, after 500 more."""
     import keras
 
     model, x, y, batch = models.build("mlp", models.SIZES["small"])
     optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(1e-3, 5500))
     model.compile(optimizer, model.loss, metrics=["accuracy"], jit_compile=jit_compile)
-    x, y, marks = np.resize(x, (500 * batch, x.shape[1])), np.resize(y, 500 * batch), []
+    x = np.resize(x, (500 * batch, x.shape[1]))
+    y = np.resize(y, 500 * batch)
+    marks = []
     for epochs in (1, 10):
         model.fit(x, y, batch_size=batch, epochs=epochs, verbose=0)
         gc.collect()
@@ -61,10 +63,10 @@ def memory_growth(jit_compile: bool | str) -> tuple[float, float]:
 
 
 def first_epoch(name: str, executor: str) -> float:
-    """In a process of its own, as a user's second run has it."""
-    environment = {**os.environ, "KERAS_DML_EXECUTOR": executor}
+    """The seconds of a model's first epoch in a process of its own, as a user's second run has it."""
+    variables = {**os.environ, "KERAS_DML_EXECUTOR": executor}
     command = [sys.executable, __file__, name]
-    return float(subprocess.run(command, env=environment, check=True, capture_output=True).stdout.split()[-1])
+    return float(subprocess.run(command, env=variables, check=True, capture_output=True).stdout.split()[-1])
 
 
 def warm_start(name: str) -> float:
@@ -83,7 +85,8 @@ def fusing(blocks: int) -> float:
     x = inputs = keras.Input((16, 16, 8))
     for _ in range(blocks):
         x = keras.layers.ReLU()(x + keras.layers.BatchNormalization()(keras.layers.Conv2D(8, 3, padding="same")(x)))
-    model, images = keras.Model(inputs, x), np.ones((6, 16, 16, 8), "float32")
+    model = keras.Model(inputs, x)
+    images = np.ones((6, 16, 16, 8), "float32")
     model.compile("adam", "mse")
     model.fit(images, images, batch_size=3, verbose=0)
     (entry,) = model.train_function._recordings._entries.values()
@@ -91,7 +94,7 @@ def fusing(blocks: int) -> float:
 
 
 def main() -> None:
-    keras_dml.use_device(os.environ.get("KERAS_DML_DEVICE") or ("auto" if keras_dml.is_available() else "software"))
+    keras_dml.use_device(environment.read("KERAS_DML_DEVICE") or ("auto" if keras_dml.is_available() else "software"))
     software.skip_kernels(True)
     if sys.argv[1:]:
         model, x, y, batch = models.build(sys.argv[1], models.SIZES["full"])

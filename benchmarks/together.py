@@ -14,13 +14,14 @@ import sys
 from pathlib import Path
 
 from keras_dml.cli.bench import measure, models, processes, tables
-from keras_dml.cli.bench.records import PLUGIN_MODES, Job, Report, Result
+from keras_dml.cli.bench.records import PLUGIN_MODES, BenchReport, Job, Result
 
 _START = "import sys; sys.path += sys.argv[1:3]; import together; together.work(sys.argv[3])"
 
 
 def work(job_as_json: str) -> None:
-    job, answers = Job(**json.loads(job_as_json)), sys.stdout
+    job = Job(**json.loads(job_as_json))
+    answers = sys.stdout
     loop = models.LOOPS[job.model]
     with measure._set_up(job), contextlib.redirect_stdout(sys.stderr):
         workload = measure._build(job)
@@ -46,7 +47,8 @@ def main(output: str, *wanted: str, size: str = "full") -> None:
     pairs = [(name, mode) for name, _, modes in (x.partition(":") for x in wanted) for mode in modes.split(",")]
     jobs = [Job(name, mode, size, False, 0, False, mode in PLUGIN_MODES) for name, mode in pairs]
     logs = [Path(f"{output}.{job.model}.{job.mode}.log") for job in jobs]
-    children, report = list(map(start, jobs, logs)), Report(adapter=None, size=size, dry=False)
+    children = list(map(start, jobs, logs))
+    report = BenchReport(adapter=None, size=size, dry=False)
     for child in children:
         child.stdout.readline()
     for job, child, log in zip(jobs, children, logs, strict=True):

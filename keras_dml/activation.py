@@ -52,7 +52,8 @@ def use_device(device: choosing.Choice = "auto") -> torch.device:
         keras_is_imported = hasattr(sys.modules.get("keras"), "__version__")  # Not yet, inside `importing_keras`.
         if keras_is_imported:
             _check_keras()
-        _index, _chosen = _open(text), True
+        _index = _open(text)
+        _chosen = True
         _keras_dml_hook.device_is_chosen = True
         _guard_loading()
         os.environ["KERAS_BACKEND"] = "torch"
@@ -100,10 +101,10 @@ def synchronize(device: choosing.Choice | None = None) -> None:
 
 
 def for_worker(setup: Callable[[], object]) -> dict[str, object]:
-    """What to add to a spawned worker's first message, so that it chooses this device and calls `setup`."""
+    """The entries for a spawned worker's first message that make it choose this device and call `setup`."""
     _obey_variable()
     choices = adapters.choices_for(_torch_device(_index))
-    return {f"keras_dml.{setup.__name__}": processes.Call(_set_up_worker, choices, setup)}
+    return {f"keras_dml.{setup.__name__}": processes.PickledCall(_set_up_worker, choices, setup)}
 
 
 def _set_up_worker(choices: list[str], setup: Callable[[], object]) -> None:
@@ -127,7 +128,7 @@ processes.on_becoming_worker.append(_load_data_on_cpu)
 
 @contextlib.contextmanager
 def importing_keras() -> Iterator[None]:
-    """The import hook runs `import keras` inside this, once a device is chosen or the variable is set."""
+    """The block in which the import hook runs `import keras`, once a device is chosen or the variable is set."""
     backend = environment.read("KERAS_BACKEND")
     if backend not in ("", "torch"):
         chooser = "keras_dml.use_device" if _chosen else VARIABLE
@@ -179,7 +180,7 @@ def _open(text: str) -> int | None:
 
 
 def _guard_loading() -> None:
-    """The one patch of torch that the CPU needs too."""
+    """Guard `torch.load`, which is the one patch of torch that the CPU needs too."""
     from keras_dml import patching
     from keras_dml.torch_patches.files import weights_only
 
@@ -189,7 +190,8 @@ def _guard_loading() -> None:
 def connect_device_module() -> None:
     from keras_dml.device_module import naming
 
-    naming.chosen, naming.choose = current_device, use_device
+    naming.chosen = current_device
+    naming.choose = use_device
 
 
 def _torch_device(index: int | None) -> torch.device:
@@ -209,7 +211,7 @@ def _check_keras() -> None:
 
 
 def _patch_keras() -> None:
-    """By name, since `keras.config.set_backend` has these modules imported anew."""
+    """Apply the patches to Keras. They are imported by name, since `keras.config.set_backend` imports them anew."""
     patches = importlib.import_module("keras_dml.keras_patches")
     importlib.import_module("keras_dml.parallel").install()
     patches.install("training", "models", "distribution", *(() if _opened_in is None else ("optimizers", "layers")))

@@ -56,7 +56,7 @@ def staged_folder(folder: Path, name: str = "") -> Iterator[Path]:
 
 
 def _resolved(path: Path, name: str = "") -> Path:
-    """Without links. If it is long, with `name` after it, it is in the form that Windows allows at any length."""
+    """A path without links. If it is long, with `name` after it, it has the form that Windows allows at any length."""
     text = os.path.realpath(path)
     if len(text) + len(name) <= _LONG or text.startswith(_UNLIMITED):
         return Path(text)
@@ -64,7 +64,7 @@ def _resolved(path: Path, name: str = "") -> Path:
 
 
 def _new_root(folder: Path) -> Path:
-    """Not every writer takes the form for long paths, so a deep folder's stage is in the temporary one."""
+    """Make a staging folder. A deep folder's is in the temporary one, since not every writer takes long paths."""
     root = folder / f".saving-{uuid.uuid4().hex[:8]}"
     if not str(folder).startswith(_UNLIMITED) or len(str(folder)) < len(tempfile.gettempdir()) + _ADDED:
         with contextlib.suppress(PermissionError):  # Its files may be links to elsewhere. If not, the work is kept.
@@ -74,7 +74,7 @@ def _new_root(folder: Path) -> Path:
 
 
 def _publish(root: Path, folder: Path, scratch: set[Path]) -> None:
-    """`scratch` holds the folders to delete afterwards."""
+    """Move the staged files into the folder, and add to `scratch` the folders to delete afterwards."""
     new = root / "new"
     targets = {x: _resolved(folder / x.relative_to(new)) for x in sorted(new.rglob("*"))}
     files = [written for written in targets if not written.is_dir()]
@@ -82,13 +82,15 @@ def _publish(root: Path, folder: Path, scratch: set[Path]) -> None:
         if targets[written].exists() and not os.access(targets[written], os.W_OK):  # A rename would not mind.
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(targets[written]))
         _prepare(written, targets[written])
-    renames, spares = [], []
+    renames = []
+    spares = []
     try:
         for number, (written, target) in enumerate(targets.items()):
             if written.is_dir():
                 target.mkdir(exist_ok=True)
                 continue
-            source, beside = written, root
+            source = written
+            beside = root
             if target != root.parent / written.relative_to(new):  # It may be on a volume that no rename reaches.
                 scratch.add(beside := target.parent / root.name)
                 beside.mkdir(exist_ok=True)
@@ -118,7 +120,7 @@ def _prepare(written: Path, target: Path) -> None:
 
 
 def _rename_all(renames: list[tuple[Path, Path]]) -> None:
-    """Shards, or a model saved as a folder, are several files, so a failure takes back those already moved."""
+    """Make all the renames or none. Shards, or a model saved as a folder, are several files."""
     try:
         for source, target in renames:
             _patiently(os.replace, source, target)
@@ -131,7 +133,7 @@ def _rename_all(renames: list[tuple[Path, Path]]) -> None:
 
 
 def _patiently(function: Callable[..., Any], *args: Any) -> Any:
-    """Windows refuses a file that another program has open, and scanners open every new one."""
+    """Call a function, and retry while Windows refuses a file that another program, such as a scanner, has open."""
     for pause in _PAUSES:
         with contextlib.suppress(PermissionError):
             return function(*args)

@@ -33,7 +33,7 @@ def read(kind: str, key: object) -> bytes | None:
 
 
 def write(kind: str, key: object, data: bytes) -> None:
-    """Other processes see the old file or the new one, and never part of one."""
+    """Store data under a key. Other processes see the old file or the new one, and never part of one."""
     file = path(kind, key)
     partial = file.with_suffix(f".{uuid.uuid4().hex[:8]}")
     with contextlib.suppress(OSError):

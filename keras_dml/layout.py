@@ -19,7 +19,8 @@ def packed(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
 
 @functools.lru_cache(4096)
 def _packed(shape: Shape, order: Shape | None) -> Shape:
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
         step *= max(shape[axis], 1)

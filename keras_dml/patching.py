@@ -88,7 +88,8 @@ def patch(owner: Any, *names: str, why: str, **options: str) -> Callable[[Decora
                 return function(original, *args, **kwargs) if made.new is wrapper else original(*args, **kwargs)
 
             if inspect.ismodule(owner):  # So that it can be pickled, as a dataset's transform is for a worker.
-                wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+                wrapper.__module__ = owner.__name__
+                wrapper.__qualname__ = name
             return wrapper
 
         made = derive(owner, name, make, why, **options)

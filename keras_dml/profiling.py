@@ -25,18 +25,18 @@ class KernelTime:
 
 @dataclasses.dataclass(eq=False)
 class Profile:
-    """Print it, or read its fields. They are totals over `steps`."""
+    """The time by kernel, as totals over `steps`. Print it, or read its fields."""
 
     steps: int = 0
     _rows: dict[tuple[str, str], KernelTime] = dataclasses.field(default_factory=dict)
 
     @property
     def kernels(self) -> list[KernelTime]:
-        """The slowest first."""
+        """The kernels, slowest first."""
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain data, ready for `json.dumps`."""
+        """The profile as plain data, ready for `json.dumps`."""
         return {"steps": self.steps, "kernels": [dataclasses.asdict(row) for row in self.kernels]}
 
     def __repr__(self) -> str:
@@ -48,13 +48,15 @@ class Profile:
         groups = sorted(by_operator.items(), key=lambda group: -sum(row.seconds for row in group[1]))
         operators = [(*self._figures(rows), name) for name, rows in groups[:_SHOWN]]
         kernels = [(*self._figures([row]), f"{row.operator}: {row.shapes}") for row in self.kernels[:_SHOWN]]
-        heading, total = ("ms", "Share", "Calls", "GB/s"), (*self._figures(self.kernels), "all")
+        heading = ("ms", "Share", "Calls", "GB/s")
+        total = (*self._figures(self.kernels), "all")
         table = [(*heading, "Operator"), total, *operators, ("",) * 5, (*heading, "The slowest kernels"), *kernels]
         return "\n".join([f"For each step, as the mean of {self.steps}:", *reporting.aligned(table)])
 
     def _figures(self, rows: list[KernelTime]) -> tuple[str, ...]:
         seconds, total = (sum(row.seconds for row in each) or 1e-12 for each in (rows, self._rows.values()))
-        calls, speed = sum(row.calls for row in rows) / self.steps, sum(row.bytes for row in rows) / seconds
+        calls = sum(row.calls for row in rows) / self.steps
+        speed = sum(row.bytes for row in rows) / seconds
         return f"{seconds * 1e3 / self.steps:.2f}", f"{seconds / total:.0%}", f"{calls:,.0f}", f"{speed / 1e9:,.1f}"
 
 
@@ -77,7 +79,7 @@ def is_on() -> bool:
 
 
 def add(step: Iterable[tuple[str, str, int, float]]) -> None:
-    """One step's kernels, each as its operator, shapes, bytes and seconds."""
+    """Add one step's kernels to the open profiles, each as its operator, shapes, bytes and seconds."""
     kernels = list(step)
     with _lock:
         for each in list(_open):

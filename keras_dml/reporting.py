@@ -37,7 +37,7 @@ class Fallback:
 
 
 class Costs(NamedTuple):
-    """Of one replay."""
+    """What one replay of a step takes."""
 
     dispatches: int
     bytes: int  # Its temporaries, at their peak.
@@ -57,11 +57,11 @@ class Report:
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        """The slowest first."""
+        """The fallbacks, slowest first."""
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain data, ready for `json.dumps`."""
+        """The report as plain data, ready for `json.dumps`."""
         steps: dict[str, Any] = {"eager_steps": dict(self.eager_steps), "executors": dict(self.executors)}
         steps["costs"] = {step: each._asdict() for step, each in self.costs.items()}
         return {"fallbacks": [dataclasses.asdict(row) for row in self.fallbacks], **steps}
@@ -81,9 +81,11 @@ class Report:
         return "\n".join(lines)
 
 
-def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+def aligned(table: Sequence[Sequence[str]], text_columns: int = sys.maxsize) -> list[str]:
+    """A table's lines. The first `text_columns` are aligned to the left, and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    styles = [f"{'<' if at < text_columns else '>'}{width}" for at, width in enumerate(widths)]
+    return ["  ".join(map(format, row, styles)).rstrip() for row in table]
 
 
 _lock = threading.Lock()
@@ -144,7 +146,7 @@ def add(operator: str, layer: str | None, reason: str, size: int, seconds: float
 
 
 def announce(operator: str, layer: str | None, reason: str) -> None:
-    """Apply the policy."""
+    """Apply the policy to a fallback: raise, warn once, or do nothing."""
     where = f" in layer {layer}" if layer else ""
     if policy() == "error":
         raise FallbackError(
@@ -157,7 +159,7 @@ def announce(operator: str, layer: str | None, reason: str) -> None:
 
 
 def note_eager(step: str, reason: str | None) -> None:
-    """None takes the reason back, once the step has been recorded."""
+    """Note why a step runs eagerly. None takes the reason back, once the step has been recorded."""
     with _lock:
         for each in _open:
             each.eager_steps.pop(step, None)
@@ -167,7 +169,8 @@ def note_eager(step: str, reason: str | None) -> None:
 def note_replay(step: str, executor: str, dispatches: int, size: int) -> None:
     with _lock:
         for each in _open:
-            each.executors[step], each.costs[step] = executor, Costs(dispatches, size)
+            each.executors[step] = executor
+            each.costs[step] = Costs(dispatches, size)
 
 
 def warn_once(message: str, category: type[Warning] = UserWarning, key: str | None = None) -> None:

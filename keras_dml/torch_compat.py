@@ -22,6 +22,9 @@ from torch.utils.data._utils import worker
 _C: Any = torch._C
 _Tensor: Any = Tensor
 pytree = _pytree
+# Modules that are too slow to import here.
+DYNAMO = "torch._dynamo"
+DISTRIBUTED_TENSOR = "torch.distributed._tensor"
 
 # The dispatcher.
 DispatchKey = torch._C.DispatchKey
@@ -134,13 +137,15 @@ def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tenso
 # Modules and TorchScript.
 own_parameters: Callable[[torch.nn.Module], MutableMapping[str, Tensor | None]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[torch.nn.Module], MutableMapping[str, Tensor | None]] = operator.attrgetter("_buffers")
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 find_script_builtin = _builtins._find_builtin
 register_script_builtin = _builtins._register_builtin
 cache_device_constructors = _device._device_constructors
 
 
-def import_dynamo() -> None:
-    import torch._dynamo  # noqa: F401
+def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> torch.nn.Module:
+    """What `Module.to` does, whatever a subclass has made of it. It is looked up each time, since it is patched."""
+    return torch.nn.Module._apply(module, convert, recurse)
 
 
 # Files and data loading.

@@ -53,7 +53,7 @@ def stub(symbol: str) -> str:
 
 
 def write_stub_library(library: Path, exported: set[str]) -> None:
-    """NVIDIA's libraries give their symbols a version, which is the library's name."""
+    """Write a library of stubs. As in NVIDIA's, each symbol's version is the library's name."""
     script = library.with_name("exports")
     script.write_text(f"{'' if 'torch' in library.name else library.name} {{ global: *; }};")
     linking = f"-Wl,-z,noexecstack,-soname,{library.name},--version-script={script}"
@@ -64,7 +64,7 @@ def write_stub_library(library: Path, exported: set[str]) -> None:
 
 
 def stub_cuda(lib: Path) -> None:
-    """Every symbol that torchvision or the kept libraries take from the others gets a stub."""
+    """Give a stub to every symbol that torchvision or the kept libraries take from the others."""
     kept = [path for path in lib.iterdir() if path.name.startswith(KEPT)]
     wanted = symbols([*kept, *lib.parents[1].glob("torchvision/*.so")], "--undefined-only")
     from_torch_cuda = (wanted & symbols(lib.glob("*cuda*.so"), "--defined-only")) - symbols(kept, "--defined-only")

@@ -10,7 +10,8 @@ from tests.software.direct3d import Device, Queue
 
 
 def main() -> None:
-    queue, start = Queue(Device()), time.perf_counter()
+    queue = Queue(Device())
+    start = time.perf_counter()
     _, short, long = queue.time_copies([1 << 20, 1 << 20, 1 << 30])
     whole = time.perf_counter() - start
     print(f"Copies of 1 MiB and 1 GiB took {1e3 * short:.3f} and {1e3 * long:.3f} ms, out of {1e3 * whole:.0f} ms.")

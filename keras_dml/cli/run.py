@@ -35,7 +35,7 @@ def _count(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    """A script's `sys.exit` passes through."""
+    """Run the script, and return the exit status. Its own `sys.exit` passes through."""
     argv = options.command_line[options.command_line[:1] == ["--"] :]
     if not argv:
         options.error("give a script, or -m and a module")
@@ -87,15 +87,16 @@ def _prepare(original: patching.Function, name: str) -> dict[str, object]:
 
 
 def _carry_over() -> None:
-    """From now on, workers and their own workers start on the chosen device. Forked ones inherit everything."""
+    """Make spawned workers, and their own workers, start on the chosen device. Forked ones inherit everything."""
     patching.apply(__name__)
 
 
 def _run_as_main(argv: list[str], is_module: bool) -> None:
-    """Unlike `runpy.run_path`, this leaves `__main__` in place for the threads and exit handlers that outlive it."""
+    """Run a script or a module as `__main__`, which stays in place for the threads and handlers that outlive it."""
     main = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
-    sys.modules["__main__"], sys.argv = main, argv
+    sys.modules["__main__"] = main
+    sys.argv = argv
     if "__mp_main__" in sys.modules:  # multiprocessing's alias, by which a worker's results name the script's classes.
         sys.modules["__mp_main__"] = main
     path = os.path.abspath(argv[0])

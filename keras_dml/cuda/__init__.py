@@ -4,6 +4,7 @@ It replaces the functions of torch's Python layer that take a device. A torch fu
 holds for one thread only, slows every operator, and keeps a step from being replayed.
 """
 
+import importlib
 import multiprocessing.spawn
 import threading
 
@@ -14,7 +15,7 @@ _scriptable: list[object] = []
 
 
 class Redirection:
-    """What `redirect_cuda` returns. At the end of a `with` block, it puts back the state from before the call."""
+    """The context manager that `redirect_cuda` returns. On exit it puts back the state from before the call."""
 
     def __init__(self, before: bool) -> None:
         self._before = before
@@ -53,7 +54,7 @@ def _prepare(original: patching.Function, name: str) -> dict[str, object]:
 
 
 def _install() -> None:
-    torch_compat.import_dynamo()  # Optimizers import it, and it must keep the real torch.cuda's members.
+    importlib.import_module(torch_compat.DYNAMO)  # Optimizers import it, and it must keep the real torch.cuda.
     activation.connect_device_module()
     try:
         patching.install(__name__)

@@ -21,7 +21,7 @@ def _restore(original: Function, storage: Any, location: Any) -> Any:
 
 @patch(torch, "load", why=_WHY)
 def _load(original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """A mapping from "cuda:0" also applies to the files that the script saved here, from adapter 0."""
+    """Load with CUDA's names mapped. A mapping from "cuda:0" also applies to files saved here from adapter 0."""
     if isinstance(map_location, dict):
         map_location = {key: _name(to) for source, to in map_location.items() for key in (source, _name(source))}
     return original(f, map_location, *args, **kwargs)
@@ -33,7 +33,7 @@ def _load_script(original: Function, f: Any, map_location: Any = None, *args: An
 
 
 def _storage_cuda(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
-    """For `map_location=lambda storage, _: storage.cuda(0)`. An adapter's tensors have no storage of their own."""
+    """`storage.cuda()`, as a `map_location` function calls it. It marks the storage as bound for the adapter."""
     return torch.serialization.default_restore_location(storage, str(naming.checked(device)))
 
 

@@ -10,7 +10,7 @@ from keras_dml.patching import replace
 
 
 def _compile(model: Any = None, **_: Any) -> Any:
-    """A module still comes back wrapped, so that the keys of its checkpoints are the same."""
+    """`torch.compile`, without compiling. A module still comes back wrapped, so its checkpoints' keys are the same."""
     reporting.warn_once("torch.compile cannot trace DirectML, so the model runs uncompiled.")
     return _compile if model is None else torch.compiler.disable(model)
 
@@ -19,7 +19,8 @@ def _parallel(self: Any, module: Any, device_ids: Any = None, output_device: Any
     reporting.warn_once("DataParallel runs each whole batch on one DirectML adapter.")
     torch.nn.Module.__init__(self)
     self.src_device_obj = naming.checked(device_ids[0] if device_ids else None)
-    self.module, self.dim = module.to(self.src_device_obj), dim
+    self.module = module.to(self.src_device_obj)
+    self.dim = dim
     self.output_device = self.src_device_obj.index or 0
     self.device_ids = [self.output_device]
 

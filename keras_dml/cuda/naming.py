@@ -31,7 +31,7 @@ def _enter_default(original: Callable[..., None], context: Any, device: Any) -> 
 
 
 class _Either(str):
-    """A program that was written for DirectML finds its own name too."""
+    """A device type that equals "cuda" and DirectML's own name, for programs that were written for either."""
 
     __hash__ = str.__hash__
 
@@ -46,7 +46,7 @@ class _Either(str):
 
 
 class _Members:
-    """Those of `torch.device`, which is written in C and so refuses new ones."""
+    """A writable view of the members of `torch.device`, which is written in C and so refuses new ones."""
 
     __name__ = "torch.device"
 
@@ -59,7 +59,8 @@ class _Members:
 
 
 def _disguised(original: Any) -> property:
-    real, cuda = original.__get__, _Either("cuda")
+    real = original.__get__
+    cuda = _Either("cuda")
 
     def kind(device: torch.device) -> str:
         return cuda if (found := real(device)) == DEVICE_TYPE and asked_by_program() else found

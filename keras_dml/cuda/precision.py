@@ -43,7 +43,7 @@ def _get(original: Function, device_type: str = "cuda") -> Any:
 
 @patch(torch, "set_autocast_enabled", "set_autocast_dtype", why=_WHY)
 def _set(original: Function, *args: Any) -> None:
-    """`torch.set_autocast_enabled(True)` means CUDA."""
+    """Change an autocast setting. With no device type, as in `torch.set_autocast_enabled(True)`, it is CUDA's."""
     kind, value = ("cuda", *args)[-2:]
     original(kind if naming.on_cpu() else _kind(kind), value)
 

@@ -1,4 +1,4 @@
-"""What only real CUDA can do raises an error that says so."""
+"""Makes the calls that only real CUDA can serve raise an error that says so."""
 
 import contextlib
 import importlib

@@ -1,4 +1,4 @@
-"""What the redirection's patches share."""
+"""Helpers for the redirection's patches: who is asking, and stand-ins for torch's members and classes."""
 
 import sys
 from collections.abc import Callable

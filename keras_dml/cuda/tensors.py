@@ -97,7 +97,7 @@ def _typed_tensor(host: Any) -> type:
 
 
 def _make_generator(device: Any = "cpu") -> torch.Generator:
-    """torch draws an adapter's random numbers on the CPU."""
+    """`torch.Generator`, which for an adapter is the CPU's: torch draws its random numbers there."""
     device = naming.Device(naming.renamed(device))
     return _Generator("cpu" if device.type == DEVICE_TYPE else device)
 

@@ -7,7 +7,9 @@ import uuid
 from ctypes import byref, c_int32, c_size_t, c_void_p
 from typing import Any, TypeVar
 
-QUERY_INTERFACE, ADD_REFERENCE, RELEASE = 0, 1, 2
+QUERY_INTERFACE = 0
+ADD_REFERENCE = 1
+RELEASE = 2
 Structure = TypeVar("Structure", bound=ctypes.Structure)
 
 
@@ -56,13 +58,13 @@ class Object:
         check(self.call(slot, *args, slow=slow), getattr(slot, "name", "a call"))
 
     def create(self, slot: int, *args: Any, slow: bool = False) -> "Object":
-        """For a method whose last parameter receives a new object."""
+        """Call a method whose last parameter receives a new object, and return that."""
         made = c_size_t()
         self.check(slot, *args, byref(made), slow=slow)
         return Object(made.value)
 
     def structure(self, slot: int, kind: type[Structure]) -> Structure:
-        """For a method with no parameters that returns a structure: through a pointer on Windows, else by value."""
+        """Call a method with no parameters that returns a structure: through a pointer on Windows, else by value."""
         if sys.platform != "win32":
             return self.call(slot, result=kind)
         self.call(slot, byref(returned := kind()))

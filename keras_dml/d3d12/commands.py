@@ -21,6 +21,8 @@ class Descriptors(NamedTuple):
 
 
 class Kernel(Protocol):
+    """What a dispatch runs: a DirectML operator, or a shader of our own."""
+
     descriptors: int  # How many a dispatch takes.
     temporary: int  # The bytes that it needs while it runs.
 
@@ -33,6 +35,8 @@ class Kernel(Protocol):
 
 
 class Dispatch(NamedTuple):
+    """A kernel, with the buffers of one run of it."""
+
     kernel: Kernel
     inputs: Regions
     outputs: Regions
@@ -52,7 +56,9 @@ class Commands:
     """One command list for each submission. With `timed`, each dispatch runs alone, between two timestamps."""
 
     def __init__(self, queue: Queue, submissions: Sequence[Submission], timed: bool = False) -> None:
-        self._queue, self._ticket, d3d = queue, Ticket(), queue.d3d
+        self._queue = queue
+        self._ticket = Ticket()
+        d3d = queue.d3d
         self.dispatches = [each for waves in submissions for wave in waves for each in wave]
         starts = list(itertools.accumulate((each.kernel.descriptors for each in self.dispatches), initial=0))
         desc = (c_uint32 * 4)(0, starts[-1] or 1, 1, 0)  # Views of buffers, visible to shaders.
@@ -73,7 +79,8 @@ class Commands:
             kernel.check()
 
     def _record(self, waves: Submission, numbers: "itertools.count[int]") -> com.Object:
-        queue, timestamps = self._queue, self._timestamps
+        queue = self._queue
+        timestamps = self._timestamps
         arguments = (0, queue.list_type, self._allocator, None, api.ID3D12GraphicsCommandList)
         commands = queue.create(queue.d3d, api.Device.CreateCommandList, *arguments)
         commands.call(api.List.SetDescriptorHeaps, 1, byref(c_void_p(self._heap.address)))

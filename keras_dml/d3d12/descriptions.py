@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 
 
 class Operator(NamedTuple):
-    """`fields` are those of its DML_..._OPERATOR_DESC, in order.
+    """A DirectML operator. `fields` are those of its DML_..._OPERATOR_DESC, in order.
 
     An int is a UINT or an enum, a float a FLOAT, None a null pointer, a tuple an array, and bytes a DML_SCALAR_UNION.
     """

@@ -18,9 +18,11 @@ from keras_dml.d3d12.descriptions import Operator, Packed
 from keras_dml.d3d12.queues import Memory, Queue
 
 LIBRARY = "DirectML.dll" if sys.platform == "win32" else "libdirectml.so"
-_DISABLE_META_COMMANDS, _DESCRIPTORS_VOLATILE = 2, 4
+_DISABLE_META_COMMANDS = 2
+_DESCRIPTORS_VOLATILE = 4
 _TABLE_DESC = struct.Struct("@PQQI0Q")
-_BINDING_DESC, _BUFFER_BINDING = struct.Struct("@IP"), struct.Struct("@PQQ")
+_BINDING_DESC = struct.Struct("@IP")
+_BUFFER_BINDING = struct.Struct("@PQQ")
 
 
 class Dispatchable:
@@ -28,8 +30,10 @@ class Dispatchable:
 
     def __init__(self, compiler: "Compiler", dispatchable: com.Object) -> None:
         needs = dispatchable.structure(api.GetBindingProperties, api.BindingProperties)
-        self._compiler, self.dispatchable = compiler, dispatchable
-        self.descriptors, self.temporary = needs.descriptors or 1, needs.temporary
+        self._compiler = compiler
+        self.dispatchable = dispatchable
+        self.descriptors = needs.descriptors or 1
+        self.temporary = needs.temporary
         self.persistent: Memory | None = compiler.queue.allocate(needs.persistent) if needs.persistent else None
         self._held = self.persistent and compiler.queue.hold(self.persistent.region.resource)
 
@@ -53,7 +57,7 @@ class Dispatchable:
 
 
 class _Table:
-    """A binding table only writes descriptors, so one serves every dispatch."""
+    """A DirectML binding table. It only writes descriptors, so one serves every dispatch."""
 
     def __init__(self, dml: com.Object) -> None:
         self.address = dml.create(api.Dml.CreateBindingTable, None, api.IDMLBindingTable).address
@@ -67,7 +71,8 @@ class _Table:
 
     def described(self, regions: Regions) -> bytes:
         """An array of DML_BINDING_DESC, which is valid until the next is made."""
-        size, descs = _BUFFER_BINDING.size, b""
+        size = _BUFFER_BINDING.size
+        descs = b""
         if len(self._buffers) < size * len(regions):
             self._buffers = ctypes.create_string_buffer(size * len(regions))
         for at, region in enumerate(regions):
@@ -84,7 +89,8 @@ class Compiler:
         library = ctypes.CDLL(str(path))
         made = c_size_t()
         com.check(library.DMLCreateDevice(c_void_p(queue.d3d.address), 0, api.IDMLDevice, byref(made)), "DirectML")
-        self.queue, self.dml = queue, com.Object(made.value)
+        self.queue = queue
+        self.dml = com.Object(made.value)
         self.table = _Table(self.dml)
         recorder = self.dml.create(api.Dml.CreateCommandRecorder, api.IDMLCommandRecorder)
         self.record = com.method(recorder.address, api.RecordDispatch, 3)

@@ -17,14 +17,24 @@ _ADAPTER = com.guid("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e")
 _CAN_COMPUTE = com.guid("248e2800-a793-4724-abaa-23a6de1be090")
 _CAN_DRAW = com.guid("0c9ece4d-2f6e-4f01-8c96-e89e331b47b1")
 # Places in the interfaces' tables of methods.
-_CREATE_LIST, _GET_ADAPTER, _COUNT, _HAS_ATTRIBUTE, _GET_PROPERTY, _QUERY_STATE = 3, 3, 4, 4, 6, 9
+_CREATE_LIST = 3
+_GET_ADAPTER = 3
+_COUNT = 4
+_HAS_ATTRIBUTE = 4
+_GET_PROPERTY = 6
+_QUERY_STATE = 9
 # DXCoreAdapterProperty
-_DRIVER_VERSION, _DESCRIPTION, _HARDWARE_ID, _DEDICATED_MEMORY, _SHARED_MEMORY, _IS_INTEGRATED = 1, 2, 3, 7, 9, 12
+_DRIVER_VERSION = 1
+_DESCRIPTION = 2
+_HARDWARE_ID = 3
+_DEDICATED_MEMORY = 7
+_SHARED_MEMORY = 9
+_IS_INTEGRATED = 12
 _MEMORY_BUDGET = 1  # DXCoreAdapterState
 
 
 class Facts(NamedTuple):
-    """None is what the system does not say."""
+    """What the system says of an adapter. None is what it does not say."""
 
     hardware_id: str | None = None  # The vendor's and the device's, as "1002:67DF".
     driver: str | None = None  # Its version.
@@ -34,7 +44,7 @@ class Facts(NamedTuple):
 
 
 def facts(name: str) -> Facts:
-    """About the adapter with this name. A fact on which several of that name differ is unknown."""
+    """The facts of the adapter with this name. One on which several of that name differ is unknown."""
     found = [each for description, each in listed() if description == name]
     return Facts(*(values[0] if len(set(values)) == 1 else None for values in zip(*found, strict=True)))
 
@@ -75,7 +85,7 @@ def _adapters() -> list[tuple[str, Facts]]:
 
 
 def _describe(adapter: com.Object) -> tuple[str, Facts]:
-    """What an adapter does not answer stays 0."""
+    """An adapter's name and facts. A property that it does not answer is read as 0."""
 
     def read(what: int, value: Any) -> Any:
         adapter.call(_GET_PROPERTY, what, ctypes.sizeof(value), byref(value))
@@ -85,7 +95,8 @@ def _describe(adapter: com.Object) -> tuple[str, Facts]:
     vendor, device, *_ = read(_HARDWARE_ID, (c_uint32 * 4)())
     version = read(_DRIVER_VERSION, (ctypes.c_uint16 * 4)())[::-1]
     shared = read(_SHARED_MEMORY, c_uint64()).value if read(_IS_INTEGRATED, ctypes.c_bool()).value else 0
-    local_segment, state = (c_uint32 * 2)(), (c_uint64 * 4)()
+    local_segment = (c_uint32 * 2)()
+    state = (c_uint64 * 4)()
     adapter.call(_QUERY_STATE, _MEMORY_BUDGET, ctypes.sizeof(local_segment), local_segment, ctypes.sizeof(state), state)
     return name, Facts(
         f"{vendor:04X}:{device:04X}" if vendor else None,

@@ -9,7 +9,8 @@ from keras_dml.d3d12 import api, com
 from keras_dml.d3d12.commands import Descriptors, Dispatch
 from keras_dml.d3d12.queues import Queue
 
-_PIPELINE_DESC, _VIEW_DESC = struct.Struct("@PPNIPNI0Q"), struct.Struct("@IIQIIQI0Q")
+_PIPELINE_DESC = struct.Struct("@PPNIPNI0Q")
+_VIEW_DESC = struct.Struct("@IIQIIQI0Q")
 _FORMATS = {4: 0, 2: 57, 1: 62}  # By an element's bytes: a structured view, R16_UINT and R8_UINT.
 _BUFFER = 1
 
@@ -20,12 +21,15 @@ def signature_part(views: int) -> bytes:
 
 
 class Pipeline:
-    """`sizes` has the bytes of each view's elements."""
+    """A compute shader, ready to dispatch. `sizes` has the bytes of each view's elements."""
 
     temporary = 0
 
     def __init__(self, queue: Queue, code: bytes, signature: bytes, sizes: Sequence[int], grid: Sequence[int]) -> None:
-        self.descriptors, self._sizes, self._grid, d3d = len(sizes), sizes, grid, queue.d3d
+        self.descriptors = len(sizes)
+        self._sizes = sizes
+        self._grid = grid
+        d3d = queue.d3d
         arguments = 0, signature, len(signature), api.ID3D12RootSignature
         self._signature = queue.create(d3d, api.Device.CreateRootSignature, *arguments)
         held = ctypes.create_string_buffer(code)
@@ -48,4 +52,4 @@ class Pipeline:
         commands.call(api.List.Dispatch, *self._grid, 1)
 
     def check(self) -> None:
-        """A wrong dispatch shows when its list is closed."""
+        """Do nothing: a wrong dispatch shows when its list is closed."""

@@ -56,7 +56,7 @@ class Queue:
         return self._own(parent.create(slot, *args, slow=slow))
 
     def hold(self, resource: int) -> com.Object:
-        """A reference of the same kind. The engine may release a freed buffer that only our lists still use."""
+        """A reference to a buffer, owned as by `create`. The engine may release one that only our lists still use."""
         (held := com.Object(resource)).call(com.ADD_REFERENCE)
         return self._own(held)
 
@@ -74,10 +74,11 @@ class Queue:
             com.release(self._retiring.popleft()[1])
 
     def submit(self, lists: Sequence[com.Object], ticket: Ticket) -> None:
-        """Run each as a submission of its own, after all of the engine's work so far. Ctrl-C stops all or none."""
+        """Submit each list on its own, after all of the engine's work so far. Ctrl-C stops all or none."""
         self.release_dead()
         self._flush()
-        number, bound = self._last.number + 1, functools.partial
+        number = self._last.number + 1
+        bound = functools.partial
         calls = [bound(self._execute, 1, byref(c_void_p(each.address))) for each in lists]
         calls.append(bound(self._signal, self._fence.address, number))
         calls += [bound(setattr, each, "number", number) for each in (ticket, self._last)]

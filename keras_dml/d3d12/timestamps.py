@@ -6,12 +6,16 @@ from ctypes import byref, c_size_t, c_uint32, c_uint64
 from keras_dml.d3d12 import api, com
 from keras_dml.d3d12.queues import Queue
 
-_HEAP_OF_TIMESTAMPS, _TIMESTAMP, _READBACK_HEAP, _COPY_DEST = 1, 2, 3, 0x400
+_HEAP_OF_TIMESTAMPS = 1
+_TIMESTAMP = 2
+_READBACK_HEAP = 3
+_COPY_DEST = 0x400
 
 
 class Timestamps:
     def __init__(self, queue: Queue, dispatches: int) -> None:
-        self._queue, self._count = queue, 2 * dispatches or 1
+        self._queue = queue
+        self._count = 2 * dispatches or 1
         desc = (c_uint32 * 3)(_HEAP_OF_TIMESTAMPS, self._count)
         self._queries = queue.create(queue.d3d, api.Device.CreateQueryHeap, desc, api.ID3D12QueryHeap)
         buffer = struct.pack("@IQQIHHIIIII0Q", 1, 0, 8 * self._count, 1, 1, 1, 0, 1, 0, 1, 0)  # D3D12_RESOURCE_DESC

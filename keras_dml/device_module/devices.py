@@ -27,7 +27,7 @@ def _names_none(device: Any) -> bool:
 
 
 def set_device(device: Any) -> None:
-    """On the main thread this is `use_device`, so that Keras follows, as it does with CUDA."""
+    """Choose this thread's adapter. On the main thread it is `use_device`, so that Keras follows, as with CUDA."""
     if _names_none(device):
         return
     found = naming.checked(device)
@@ -60,7 +60,7 @@ class device_of(device):
 
 @dataclasses.dataclass(frozen=True)
 class Properties:
-    """A compute capability of 0.0 steers a script away from what needs a recent NVIDIA GPU."""
+    """An adapter's properties. Compute capability 0.0 steers a script away from what needs a recent NVIDIA GPU."""
 
     name: str
     total_memory: float
@@ -100,7 +100,7 @@ def get_rng_state(device: Any = "cuda") -> Tensor:
 
 
 def set_rng_state(new_state: Tensor, device: Any = "cuda") -> None:
-    """A state that was saved from CUDA is another generator's, which ends with its seed and its offset."""
+    """Restore the CPU's generator. A state from CUDA's, which ends with a seed and an offset, only seeds it."""
     state = new_state.cpu()
     if state.shape == torch.get_rng_state().shape:
         torch.set_rng_state(state)

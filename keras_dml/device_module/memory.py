@@ -21,7 +21,7 @@ def memory_allocated(device: Any = None) -> float:
 
 
 def memory_reserved(device: Any = None) -> float:
-    """The pool never shrinks, so this is its peak too."""
+    """The bytes taken from the driver. The pool never shrinks, so this is its peak too."""
     return figure("reserved", device)
 
 
@@ -40,7 +40,8 @@ def mem_get_info(device: Any = None) -> tuple[float, float]:
 
 
 def memory_stats(device: Any = None) -> dict[str, float]:
-    allocated, reserved = memory_allocated(device), memory_reserved(device)
+    allocated = memory_allocated(device)
+    reserved = memory_reserved(device)
     return {
         **{"allocated_bytes.all.current": allocated, "active_bytes.all.current": allocated},
         **{"reserved_bytes.all.current": reserved, "reserved_bytes.all.peak": reserved},

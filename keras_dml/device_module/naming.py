@@ -15,11 +15,11 @@ _CPU = Device("cpu")
 _NAME = re.compile(r"(?:cuda|dml)(?=:|$)")
 
 
-class _Thread(threading.local):
+class _CurrentAdapter(threading.local):
     index: int | None = None  # None is the adapter that `use_device` chose.
 
 
-thread = _Thread()
+thread = _CurrentAdapter()
 # `activation` sets them to `current_device` and `use_device`.
 chosen: Callable[[], torch.device | None] = type(None)
 choose: Callable[[torch.device], object] = str

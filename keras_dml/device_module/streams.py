@@ -12,7 +12,8 @@ from keras_dml.runtime import usage
 class Stream(contextlib.nullcontext):
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
         super().__init__(self)
-        self.device, self.priority = naming.checked(device), priority
+        self.device = naming.checked(device)
+        self.priority = priority
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and other.device == self.device
@@ -26,7 +27,7 @@ class Stream(contextlib.nullcontext):
         usage.synchronize(self.device)
 
     def query(self) -> bool:
-        """DirectML cannot be asked without waiting."""
+        """Wait for the work, and say that it is done. DirectML cannot be asked without waiting."""
         self.synchronize()
         return True
 
@@ -37,7 +38,7 @@ class Stream(contextlib.nullcontext):
 
 
 class Event:
-    """A timed one waits for the adapter when it is recorded, and reads the host's clock."""
+    """An event. A timed one waits for the adapter when it is recorded, and reads the host's clock."""
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._timed = enable_timing
@@ -61,7 +62,7 @@ class Event:
         return True
 
     def elapsed_time(self, end_event: "Event") -> float:
-        """In milliseconds."""
+        """The milliseconds from this event to a later one."""
         if self._time is None or end_event._time is None:
             raise RuntimeError("Both events must be made with enable_timing=True, and recorded, to time anything.")
         return (end_event._time - self._time) * 1e3

@@ -17,7 +17,9 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float, nearby: Seque
         return f"it gives {describe(actual)}, and the CPU {describe(expected)}"
     wrong = actual != expected
     if expected.is_floating_point() and wrong.any():
-        limits, mine, theirs = torch.finfo(expected.dtype), actual.double(), expected.double()
+        limits = torch.finfo(expected.dtype)
+        mine = actual.double()
+        theirs = expected.double()
         slack = max((_typical(each.double() - theirs) for each in nearby), default=0.0)
         # GPUs flush subnormal numbers to zero, and a result at the edge of the range may round to infinity.
         mine, theirs = (x.clamp(limits.min, limits.max) for x in (mine, theirs))

@@ -73,7 +73,7 @@ class Check:
             if mine is None or theirs is None or not agreement.difference(mine, theirs, tolerance):
                 continue
             # The CPU's own float16 kernels often round more than the adapter's.
-            exact = _reference(op, fallback.each(_widened, inputs), device) if halves else None
+            exact = _reference(op, fallback.each(_widened, inputs, Tensor), device) if halves else None
             if exact and (wide := exact[place]) is not None and mine.dtype is theirs.dtype:
                 theirs = wide.to(mine.dtype)
             others = (_reference(op, _nudged(inputs, tolerance, seed), device) for seed in range(3))
@@ -111,7 +111,7 @@ def _on_host(op: OpOverload, values: Any) -> Any:
 
 
 def _outputs(op: OpOverload, args: tuple, kwargs: dict, result: Any) -> list[Tensor | None]:
-    """All that a call returns or writes to."""
+    """The tensors that a call returns or writes to."""
     if op.overloadpacket is aten.topk or (op.overloadpacket is aten.sort and not kwargs.get("stable")):
         return [result[0]]  # The CPU gives the places of tied values in no fixed order.
     returned = result if isinstance(result, (list, tuple)) else [result]
@@ -133,25 +133,26 @@ def _reference(op: OpOverload, inputs: tuple, device: torch.device) -> list[Tens
     return [x if x is None else x.to(dtypes.stored(x.dtype, device)) for x in outputs]
 
 
-def _widened(x: Any) -> Any:
-    return x.float() if isinstance(x, Tensor) and x.dtype is torch.float16 else x
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype is torch.float16 else x
 
 
 def _nudged(inputs: tuple, size: float, seed: int) -> tuple:
     """The same inputs, with each float off by a relative error of up to `size`."""
     generator = torch.Generator().manual_seed(seed)
 
-    def nudge(x: Any) -> Any:
-        if not isinstance(x, Tensor) or not x.is_floating_point():
+    def nudge(x: Tensor) -> Tensor:
+        if not x.is_floating_point():
             return x
         return (x * (1 + size * (2 * torch.rand(x.shape, generator=generator, device="cpu") - 1))).to(x.dtype)
 
-    return fallback.each(nudge, inputs)
+    return fallback.each(nudge, inputs, Tensor)
 
 
 @contextlib.contextmanager
 def observing(state: Check) -> Iterator[Check]:
-    previous, registry.observer = registry.observer, state
+    previous = registry.observer
+    registry.observer = state
     try:
         yield state
     finally:

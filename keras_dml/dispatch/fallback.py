@@ -63,19 +63,21 @@ def written(op: OpOverload, args: tuple, kwargs: dict) -> list[Tensor]:
 
 
 def arranged(op: OpOverload, x: Tensor, host: Tensor) -> Tensor:
-    """x's values, contiguous: some CPU gradients are wrong otherwise. But a few results depend on the layout."""
+    """The host's copy of x, made contiguous, or some gradients are wrong, unless the layout counts."""
     return host if "max_pool" in op.name() else standing_for(op, x, host.contiguous())
 
 
 def standing_for(op: OpOverload, x: Tensor, copy: Tensor) -> Tensor:
-    """The gradients of `solve` and `det` tell from x's being contiguous whether x or its transpose was factored."""
+    """A copy that is contiguous only if x is: `solve` and `det` tell from that whether x's transpose was factored."""
     if "linalg" in op.name() and x.dim() > 1 and copy.is_contiguous() and not x.is_contiguous():
         return copy.mT.contiguous().mT
     return copy
 
 
 def on_cpu(op: OpOverload, args: tuple, kwargs: dict, reason: str) -> Any:
-    start, moved = time.perf_counter(), 0
+    """Run an operator on the CPU, below autograd, and report that with the reason."""
+    start = time.perf_counter()
+    moved = 0
     device = kwargs.get("device") or next(x.device for x in tensors((args, kwargs)) if native.is_dml(x))
     targets = written(op, args, kwargs)
     overwritten = op.name().endswith("_") and torch.Tag.nondeterministic_seeded in op.tags and "rrelu" not in op.name()
@@ -124,7 +126,8 @@ def on_cpu(op: OpOverload, args: tuple, kwargs: dict, reason: str) -> Any:
 
 def above_autograd(op: OpOverload, args: tuple, kwargs: dict, reason: str, function: Callable | None = None) -> Any:
     """As `on_cpu`, with differentiable moves, so that a composite operator's backward pass runs on the CPU too."""
-    start, inputs = time.perf_counter(), {id(x): x for x in tensors((args, kwargs)) if native.is_dml(x)}
+    start = time.perf_counter()
+    inputs = {id(x): x for x in tensors((args, kwargs)) if native.is_dml(x)}
     device = kwargs.get("device") or next(iter(inputs.values())).device
     copies = {key: x.cpu() for key, x in inputs.items()}
     # Normalization updates its running statistics unannounced.
@@ -156,7 +159,8 @@ def call_on_host(op: OpOverload, args: tuple, kwargs: dict) -> Any:
 
 
 def _call(op: OpOverload, args: tuple, kwargs: dict) -> Any:
-    key, args = native.serving_key(op, native.Key.CPU), native.rewrapped(op, args)
+    key = native.serving_key(op, native.Key.CPU)
+    args = native.rewrapped(op, args)
     return op(*args, **kwargs) if key is None else native.call_at(key, op, args, kwargs)
 
 

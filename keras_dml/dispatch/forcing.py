@@ -17,12 +17,8 @@ from keras_dml.torch_compat import OpOverload
 VARIABLE = "KERAS_DML_CPU_OPS"
 # Without these nothing could reach the CPU, or come back.
 _ESSENTIAL = {"_to_copy", "to", "copy_", "_copy_from", "empty", "empty_strided", "_local_scalar_dense", "item"}
+_operators = functools.cache(lambda: list(registry.aten_operators()))
 _overrides: dict[OpOverload, torch.library.Library] = {}
-
-
-@functools.cache
-def _operators() -> list[OpOverload]:
-    return list(registry.aten_operators())
 
 
 def _lookup(text: str) -> list[OpOverload]:
@@ -37,11 +33,7 @@ def _lookup(text: str) -> list[OpOverload]:
         near = difflib.get_close_matches(name, {op.overloadpacket.__name__ for op in every})
         hint = f" Did you mean {' or '.join(near)}?" if near else ""
         raise ValueError(f"torch has no operator {text!r} to send to the CPU.{hint}")
-    functional = [
-        op
-        for op in found
-        if not torch_compat.schema(op).is_mutable and not torch_compat.overload_name(op).endswith("out")
-    ]
+    functional = [op for op in found if not (torch_compat.schema(op).is_mutable or op.__name__.endswith("out"))]
     if name in _ESSENTIAL or (functional and all(op.is_view for op in functional)):
         raise ValueError(f"{text!r} only makes, views or moves a tensor, so it cannot be sent to the CPU.")
     return [op for op in found if not op.is_view]

@@ -45,11 +45,11 @@ observer: Callable[[OpOverload, Callable[..., Any], tuple, dict], Any] | None = 
 _autocasting = torch_compat.is_autocasting
 
 
-class _Thread(threading.local):
+class _ObservedThread(threading.local):
     observed = False  # Inside an operator that the observer was given. Its parts are not given too.
 
 
-_thread = _Thread()
+_thread = _ObservedThread()
 
 
 def kernel(*ops: OpOverload, note: str = "", **options: bool) -> Callable[[Function], Function]:
@@ -82,7 +82,8 @@ def shortcut(op: OpOverload, through_torch: Callable[..., Any]) -> Callable[[Fun
 
 def _admit(args: tuple) -> tuple:
     """The arguments, all on one adapter and none empty."""
-    device, mixed = None, False
+    device = None
+    mixed = False
     for x in args:
         if isinstance(x, Tensor):
             if not x.numel():
@@ -109,7 +110,8 @@ def _entry(op: OpOverload, spec: OperatorKernel | None) -> Callable[..., Any]:
     if spec is None:
         return lambda *args, **kwargs: fallback.on_cpu(op, args, kwargs, fallback.FORCED if op in forced else NO_KERNEL)
     function = write_barrier.around(op, spec.function)
-    raw, on_first = spec.raw, torch_compat.schema(op).is_mutable and not spec.raw
+    raw = spec.raw
+    on_first = torch_compat.schema(op).is_mutable and not spec.raw
     admit = _admit_unsaved if op is aten.native_batch_norm_backward.default else _admit
 
     def entry(*args: Any, **kwargs: Any) -> Any:

@@ -14,36 +14,28 @@ from keras_dml.torch_compat import OpOverload
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
-    return [
-        (argument.name, str(argument.type)) for argument in torch_compat.schema(op).arguments if not argument.is_out
-    ]
+    return [(each.name, str(each.type)) for each in torch_compat.schema(op).arguments if not each.is_out]
 
 
-def _overloads(name: str) -> list[OpOverload]:
+def _overloads(name: str, like: OpOverload) -> list[OpOverload]:
+    """The overloads of a name that have the same inputs as another operator, and are not composite."""
     packet = getattr(native.aten, name, None)
     ops = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [op for op in ops if torch_compat.has_any_kernel(op.name())]
+    alike = [op for op in ops if torch_compat.has_any_kernel(op.name()) and _inputs(op) == _inputs(like)]
+    return [op for op in alike if not native.has_kernel(op, native.Key.CompositeImplicitAutograd)]
 
 
 def derive(op: OpOverload, function: Callable[..., Any]) -> Iterator[tuple[OpOverload, Callable[..., Any]]]:
-    if (
-        torch_compat.schema(op).is_mutable
-        or op.is_view
-        or not any(kind == "Tensor" or "[Tensor]" in kind for _, kind in _inputs(op))
-    ):
+    """Each in-place or `out=` overload of a functional operator, with its kernel."""
+    takes_tensors = any(kind == "Tensor" or "[Tensor]" in kind for _, kind in _inputs(op))
+    if torch_compat.schema(op).is_mutable or op.is_view or not takes_tensors:
         return
     name = op.overloadpacket.__name__
-    for other in _overloads(name):
-        outs = [argument.name for argument in torch_compat.schema(other).arguments if argument.is_out]
-        if outs and _inputs(other) == _inputs(op) and _is_direct(other):
+    for other in _overloads(name, op):
+        if outs := [each.name for each in torch_compat.schema(other).arguments if each.is_out]:
             yield other, _with_out(function, outs)
-    for other in _overloads(name + "_"):
-        if _inputs(other) == _inputs(op) and _is_direct(other):
-            yield other, _in_place(function)
-
-
-def _is_direct(op: OpOverload) -> bool:
-    return not native.has_kernel(op, native.Key.CompositeImplicitAutograd)
+    for other in _overloads(name + "_", op):
+        yield other, _in_place(function)
 
 
 def _store(target: Tensor, result: Tensor) -> Tensor:

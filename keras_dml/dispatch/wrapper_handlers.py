@@ -1,4 +1,4 @@
-"""What an operator does when it is given an `OffsetView` or a `HostTensor` tensor."""
+"""What an operator does when it is given an `OffsetView` or a `HostTensor`."""
 
 import time
 from typing import Any
@@ -27,7 +27,7 @@ _DRAWING = {aten.normal_.default, aten.bernoulli_.float, aten.exponential_.defau
 
 
 def _stand_in(x: Tensor) -> Tensor:
-    """A tensor without data that has a window's geometry, on which torch works out a view's."""
+    """A tensor without data that has x's geometry, on which torch works out a view's."""
     return torch.empty(1 << 40, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
 
 
@@ -50,7 +50,7 @@ def _handling(handler: wrappers.Handler) -> wrappers.Handler:
     return handle
 
 
-def on_window(op: OpOverload, args: tuple, kwargs: dict) -> Any:
+def _on_offset_view(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     first = args[0] if args else None
     if isinstance(first, OffsetView):
         if op in (aten.view.dtype, aten.view_as_complex.default):
@@ -66,7 +66,7 @@ def on_window(op: OpOverload, args: tuple, kwargs: dict) -> Any:
             view = op(_stand_in(first), *args[1:], **kwargs)
             first.become(wrappers.offset_view(first.root, view.shape, view.stride(), view.storage_offset()))
             return first
-        elif op is aten.as_strided_scatter.default:  # Its offset counts from the start of the buffer.
+        if op is aten.as_strided_scatter.default:  # Its offset counts from the start of the buffer.
             return wrappers.scatter_strided(first, *args[1:])
     if op is aten.set_.source_Tensor:
         raise NotImplementedError("DirectML cannot bind a tensor to a view that starts inside its buffer: clone() it.")
@@ -76,10 +76,8 @@ def on_window(op: OpOverload, args: tuple, kwargs: dict) -> Any:
 def _on_copies(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     """Run an operator on plain copies of its wrapped operands, and write back those that it changes."""
     copies: dict[int, Tensor] = {}
-    if op in _OVERWRITING and isinstance(args[0], OffsetView) and not any(x is args[0] for x in args[1:]):
-        copies[id(args[0])] = buffers.allocate(
-            args[0].shape, layout.packed(args[0].shape), args[0].dtype, args[0].device
-        )
+    if op in _OVERWRITING and isinstance(x := args[0], OffsetView) and not any(x is other for other in args[1:]):
+        copies[id(x)] = buffers.allocate(x.shape, layout.packed(x.shape), x.dtype, x.device)
     elif op in _DRAWING and isinstance(x := args[0], OffsetView):
         copies[id(x)] = buffers.allocate(x.shape, layout.compact(x.shape, x.stride()), x.dtype, x.device)
 
@@ -100,35 +98,39 @@ def redispatch(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     return op(*native.rewrapped(op, args), **kwargs)
 
 
-def on_hosted(op: OpOverload, args: tuple, kwargs: dict) -> Any:
-    """Inside `__torch_dispatch__` torch stops resolving lazy conjugates, on which the CPU's complex kernels rely."""
+def _on_host_tensor(op: OpOverload, args: tuple, kwargs: dict) -> Any:
+    """Run an operator on a host tensor, with the lazy conjugates that `__torch_dispatch__` stops resolving."""
     exclude = torch_compat.excluding_key
     with exclude(native.Key.Conjugate, False), exclude(native.Key.Negative, False):
-        return _on_hosted(op, args, kwargs)
+        return _on_host(op, args, kwargs)
+
+
+def _host_tensors(value: Any) -> list[HostTensor]:
+    return [x for x in fallback.tensors(value) if isinstance(x, HostTensor)]
 
 
 def _on_pairs(op: OpOverload, args: tuple, kwargs: dict) -> Any:
-    """What a spectrum can do without leaving the adapter: views, its magnitude, and reading its parts."""
-    first, hosted = args[0], [x for x in fallback.tensors((args, kwargs)) if isinstance(x, HostTensor)]
-    if not all(map(spectra.is_on_device, hosted)) or op in _REINTERPRETING:
+    """Run what a spectrum can do without leaving the adapter: views, its magnitude, and reading its parts."""
+    first = args[0]
+    on_host = _host_tensors((args, kwargs))
+    if not all(map(spectra.is_on_device, on_host)) or op in _REINTERPRETING:
         return NotImplemented
     if isinstance(first, HostTensor) and (op.is_view or op is aten._unsafe_view.default):
-        return fallback.each(first.pairs.hosted, op(_stand_in(first), *args[1:], **kwargs))
+        return fallback.each(first.pairs.view_like, op(_stand_in(first), *args[1:], **kwargs))
     if isinstance(first, HostTensor) and op in (aten.transpose_.default, aten.squeeze_.dim):
-        first.become(first.pairs.hosted(op(_stand_in(first), *args[1:])))
+        first.become(first.pairs.view_like(op(_stand_in(first), *args[1:])))
         return first
     if op is aten.abs.default and first.is_complex():
         a, b = (first.pairs.read(first, part).abs() for part in (0, 1))
-        larger, smaller = torch.maximum(a, b), torch.minimum(a, b)
+        larger = torch.maximum(a, b)
+        smaller = torch.minimum(a, b)
         return larger * (1 + torch.where(smaller < larger, smaller / larger, 1.0).square()).sqrt()
-    if any(x.is_complex() for x in hosted) or any(
-        isinstance(x, HostTensor) for x in fallback.written(op, args, kwargs)
-    ):
+    if any(x.is_complex() for x in on_host) or _host_tensors(fallback.written(op, args, kwargs)):
         return NotImplemented
     return _on_copies(op, args, kwargs)
 
 
-def _on_hosted(op: OpOverload, args: tuple, kwargs: dict) -> Any:
+def _on_host(op: OpOverload, args: tuple, kwargs: dict) -> Any:
     first = args[0] if args else None
     if args and (result := _on_pairs(op, args, kwargs)) is not NotImplemented:
         return result
@@ -142,18 +144,20 @@ def _on_hosted(op: OpOverload, args: tuple, kwargs: dict) -> Any:
             return op(transfer.download(first), **kwargs)
     if op is aten.copy_.default and args[0].is_cpu:
         return args[0].copy_(transfer.download(args[1]))
-    hosted = [x for x in fallback.tensors((args, kwargs)) if isinstance(x, HostTensor)]
-    dtype = next((x.dtype for x in hosted if x.dtype not in dtypes.HELD), None)
+    on_host = _host_tensors((args, kwargs))
+    dtype = next((x.dtype for x in on_host if x.dtype not in dtypes.HELD), None)
     if dtype is None:  # The real part of a complex tensor, or a view as another dtype.
-        start, result = time.perf_counter(), _on_copies(op, args, kwargs)
-        size, reason = sum(x.nbytes for x in hosted), "it is given a view of a tensor of another dtype"
+        start = time.perf_counter()
+        result = _on_copies(op, args, kwargs)
+        size = sum(x.nbytes for x in on_host)
+        reason = "it is given a view of a tensor of another dtype"
         reporting.add(op.name(), fallback.current_layer(), reason, size, time.perf_counter() - start)
         return result
     return fallback.on_cpu(op, args, kwargs, f"DirectML has no {str(dtype).removeprefix('torch.')}")
 
 
 def _wrap(view: Tensor, base: HostTensor) -> Tensor:
-    """A view stays on the host with its base, so that writes reach it, unless the dtype policy converts it."""
+    """A view of a host tensor. It stays on the host, so that writes reach the base, unless its dtype is replaced."""
     if dtypes.stored(view.dtype, base.device) is view.dtype:
         return wrappers.host_tensor(view, base.device, base.origin)
     base.refresh()
@@ -161,7 +165,7 @@ def _wrap(view: Tensor, base: HostTensor) -> Tensor:
 
 
 def reinterpreted(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
-    """DirectML cannot view a buffer as another dtype, so every use of such a view goes through the host."""
+    """A view as another dtype. DirectML has none, so every use of it goes through the host."""
     with buffers.viewing(x):
         if args == (x.dtype,):
             return x.as_strided(x.shape, x.stride())
@@ -172,5 +176,5 @@ def reinterpreted(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
 
 
 def install() -> None:
-    OffsetView.handler = _handling(on_window)
-    HostTensor.handler = _handling(on_hosted)
+    OffsetView.handler = _handling(_on_offset_view)
+    HostTensor.handler = _handling(_on_host_tensor)

@@ -20,11 +20,11 @@ from keras_dml.tensors import checks
 from keras_dml.torch_compat import OpOverload
 
 
-class _Thread(threading.local):
+class _LastAllocation(threading.local):
     blank: tuple[weakref.ref, int] | None = None  # The last empty tensor, and how many checks had come before it.
 
 
-_thread = _Thread()
+_thread = _LastAllocation()
 
 
 def around(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +55,7 @@ def _is_internal() -> bool:
 
 
 def _may_last(x: Tensor) -> bool:
-    """An activation does not, and nor does what a factory such as `torch.ones` is filling."""
+    """Whether x may outlive the step. An activation does not, and nor does what `torch.ones` is filling."""
     blank = _thread.blank
     if not native.is_dml(x) or (blank and blank[0]() is x and blank[1] == checks.count()):
         return False

@@ -21,10 +21,13 @@ class _Work(dist.Work):
 
     def __init__(self, work: Any, written: list[tuple[Tensor, Tensor]]) -> None:
         super().__init__()
-        self._work, self._written, self._targets = work, written, [target for target, _ in written]
+        self._work = work
+        self._written = written
+        self._targets = [target for target, _ in written]
 
     def _deliver(self) -> list[Tensor]:
-        written, self._written = self._written, []
+        written = self._written
+        self._written = []
         with torch.no_grad():
             for target, host in written:
                 target.copy_(host)

@@ -20,7 +20,9 @@ class _Reducer:
     """Sends a bucket as soon as it and all before it are whole, while the backward pass goes on."""
 
     def __init__(self, parameters: list[Any], group: Any) -> None:
-        self._parameters, self._group, self.is_due = parameters, group, False
+        self._parameters = parameters
+        self._group = group
+        self.is_due = False
         self._members = list(buckets.partition([x.numel() for x in parameters]))
         self._ready: set[int] = set()
         self._sent: list[tuple[Tensor, Any]] = []
@@ -28,7 +30,9 @@ class _Reducer:
             x.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, place))
 
     def prepare(self, is_due: bool) -> None:
-        self.is_due, self._ready, self._sent = is_due, set(), []
+        self.is_due = is_due
+        self._ready = set()
+        self._sent = []
 
     def _on_gradient(self, place: int, _: Tensor) -> None:
         if not self.is_due:
@@ -41,7 +45,7 @@ class _Reducer:
 
     @torch.no_grad()
     def _send_next(self) -> None:
-        """After the gradients come flags, which say whether each exists."""
+        """Start to average the next bucket: its gradients, and then flags that say whether each exists."""
         own = [self._parameters[at] for at in self._members[len(self._sent)]]
         grads = [(torch.zeros_like(x) if x.grad is None else x.grad).reshape(-1) for x in own]
         flat = torch.cat([*grads, grads[0].new_tensor([x.grad is not None for x in own])])
@@ -69,9 +73,13 @@ def _init(original: Function, self: Any, module: torch.nn.Module, *args: Any, **
     names = "device_ids", "output_device", "dim", "broadcast_buffers", "process_group"
     given = dict(zip(names, args, strict=False)) | kwargs
     torch.nn.Module.__init__(self)
-    self.module, self.device, self.require_backward_grad_sync = module, next(module.parameters()).device, True
-    self.device_ids, self.output_device = given.get("device_ids"), given.get("output_device")
-    self.broadcast_buffers, self.process_group = given.get("broadcast_buffers", True), given.get("process_group")
+    self.module = module
+    self.device = next(module.parameters()).device
+    self.require_backward_grad_sync = True
+    self.device_ids = given.get("device_ids")
+    self.output_device = given.get("output_device")
+    self.broadcast_buffers = given.get("broadcast_buffers", True)
+    self.process_group = given.get("process_group")
     buckets.broadcast([*module.parameters(), *module.buffers()], self.process_group)
     self.reducer = _Reducer([x for x in module.parameters() if x.requires_grad], self.process_group)
 

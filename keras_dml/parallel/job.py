@@ -46,7 +46,7 @@ def rank() -> int:
 
 
 def join() -> None:
-    """A process that loads data imports the script too, but is no worker."""
+    """Join the job's other workers, if any. A process that loads data imports the script too, but does not join."""
     is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
     if size() > 1 and not dist.is_initialized() and not is_importing:
         for name in {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} & set(os.environ):
@@ -90,7 +90,7 @@ def waiting(purpose: str) -> Iterator[None]:
 
 
 def finish(work: Any) -> None:
-    """On Windows, gloo's own time limit does not end every wait."""
+    """Wait for a collective, with a time limit. On Windows, gloo's own does not end every wait."""
     work.wait(timeout())
 
 

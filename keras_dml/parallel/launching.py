@@ -31,7 +31,7 @@ def store_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def launch(count: int, work: Callable[[], int]) -> int:
-    """If one fails, all are ended."""
+    """Run `work` in so many processes, and return the exit status. If one fails, all are ended."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1)))
     with store_folder() as folder:
         try:

@@ -82,7 +82,7 @@ def require() -> tuple[str, ...]:
 
 @functools.cache
 def _names() -> tuple[str, ...]:
-    """An adapter that cannot be opened keeps its index. If none can, the next call tries again."""
+    """Open the adapters, and give their names. One that fails keeps its index. If all do, the next call tries again."""
     engine = _engine()
     found = []
     faults = {}
@@ -125,7 +125,7 @@ def has_float64(index: int) -> bool:
 
 
 def is_basic_render(index: int) -> bool:
-    """By its ids, since it can claim to be hardware, and its name may be translated."""
+    """Whether it is Windows's Basic Render Driver. Its ids tell, since its flags may lie and its name be translated."""
     return dxcore.facts(names()[index]).hardware_id == "1414:008C"
 
 

@@ -97,5 +97,5 @@ def find(text: str, names: Sequence[str]) -> int:
 
 
 def _plain(name: str) -> str:
-    """Without trademark signs, so that "intel arc" finds "Intel(R) Arc(TM) A770"."""
+    """A name without trademark signs, so that "intel arc" finds "Intel(R) Arc(TM) A770"."""
     return " ".join(re.sub(r"\((?:r|tm)\)|[\N{REGISTERED SIGN}\N{TRADE MARK SIGN}]", " ", name.lower()).split())

@@ -81,7 +81,7 @@ def blame(error: Exception, op: OpOverload | str, args: Sequence[Any], kwargs: M
 
 
 def out_of_memory(asked: int | None, device: torch.device | None = None) -> Exception:
-    """Scripts that retry with a smaller batch look for the words "out of memory"."""
+    """The error for a failed allocation. It says "out of memory", which scripts that retry look for."""
     index = device.index or 0 if device else None
     figures, limit = ("", None) if index is None else (usage.summary(index), usage.limit(index))
     others = "close other programs that use the GPU"

@@ -17,18 +17,19 @@ from keras_dml.runtime import usage
 _INTERVAL = 1 << 30  # In bytes allocated. A shorter one gains little, and buffers are slow to make.
 
 
-class _Thread(threading.local):
+class _PoolUse(threading.local):
     lean = False
     allocated = 0
 
 
-thread = _Thread()
+thread = _PoolUse()
 
 
 @contextlib.contextmanager
 def lean(is_lean: bool) -> Iterator[None]:
     """A block in which memory counts for more than time, such as a step that will not run eagerly again."""
-    before, thread.lean = thread.lean, is_lean
+    before = thread.lean
+    thread.lean = is_lean
     try:
         yield
     finally:
@@ -53,7 +54,7 @@ def _share_of_budget(device: torch.device) -> float:
 
 
 def count(size: int, device: torch.device) -> None:
-    """Hear of allocations."""
+    """Count an allocation in a `lean` block, and drain the pool when enough have been made."""
     thread.allocated += size * thread.lean
     if thread.allocated > min(_INTERVAL, _share_of_budget(device)):
         drain(device)

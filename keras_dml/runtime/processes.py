@@ -53,7 +53,7 @@ class ForkedProcessError(DeviceError):
         super().__init__(message)
 
 
-class Call:
+class PickledCall:
     """A call of a function, which is made when this is unpickled."""
 
     def __init__(self, function: Callable[..., object], *args: object) -> None:
@@ -63,7 +63,7 @@ class Call:
         return self._call
 
 
-class OnCpu(Call):
+class OnCpu(PickledCall):
     """A worker process's first function, before which the CPU is chosen.
 
     A spawned worker unpickles it ahead of its dataset, so the dataset's tensors and layers arrive on the CPU too.

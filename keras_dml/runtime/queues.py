@@ -15,6 +15,7 @@ _compilers: dict[Queue, Compiler] = {}
 
 
 def of(device: torch.device) -> Queue:
+    """An adapter's queue, which is opened on first use."""
     with LOCK:
         if device not in _queues:
             _queues[device] = engines.current().open_queue(device, native.execute)
@@ -30,6 +31,6 @@ def compiler_of(queue: Queue) -> Compiler:
 
 
 def _finish(queue: Queue) -> None:
-    """At exit an engine frees its buffers once its own work has run, and it knows nothing of the lists."""
+    """Wait for the lists at exit. An engine frees its buffers once its own work has run, and knows nothing of ours."""
     if queue.device not in recovery.lost:
         queue.release_dead(wait=True)

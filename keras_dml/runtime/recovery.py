@@ -1,4 +1,4 @@
-"""What is done after a native call fails: memory is reclaimed for another try, and a lost adapter is left alone."""
+"""Recovers from a failed native call: memory is reclaimed for another try, and a lost adapter is left alone."""
 
 import contextlib
 import functools

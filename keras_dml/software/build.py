@@ -82,7 +82,8 @@ def prepare(engine: Engine | None = None) -> BuiltAdapter:
     cc = _c_compiler()
     llvmlite_version, llvmlite_parent = find_llvmlite()
     cache = cache_folder()
-    folder, shaders = cache / library_folder_name(engine), cache / shader_folder_name(engine, llvmlite_version)
+    folder = cache / library_folder_name(engine)
+    shaders = cache / shader_folder_name(engine, llvmlite_version)
     libraries = _linux_libraries(engine)
     try:
         shaders.mkdir(parents=True, exist_ok=True)

@@ -46,7 +46,9 @@ def counters() -> Counters | None:
 
 def take_reports() -> list[str]:
     """The faults that the strict adapter has found since the last call, up to 20. Other adapters find none."""
-    library, text, reports = _instrumented_library(), ctypes.create_string_buffer(_REPORT_SIZE), []
+    library = _instrumented_library()
+    text = ctypes.create_string_buffer(_REPORT_SIZE)
+    reports = []
     while library is not None and library.softdml_take_report(text):
         reports.append(text.value.decode())
     return reports

@@ -15,18 +15,19 @@ def needs_formula(*grads: Tensor | None) -> bool:
 
 
 def nodes_from(roots: Sequence[Tensor]) -> set[Any]:
-    """All that a backward pass from these tensors can reach."""
+    """The nodes that a backward pass from these tensors can reach."""
     return {*nodes_after(roots), *(x.grad_fn for x in roots if x.grad_fn)}
 
 
 def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
-    """The tensors whose gradients those nodes accumulate."""
+    """The tensors whose gradients these nodes accumulate."""
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def nodes_after(outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Iterator[Any]:
-    """Those that the outputs' own nodes lead to, as far as the inputs."""
-    ends, seen = {x.grad_fn for x in inputs}, set()
+    """The nodes that the outputs' own nodes lead to, as far as the inputs."""
+    ends = {x.grad_fn for x in inputs}
+    seen = set()
     pending = [x.grad_fn for x in outputs]
     while pending:
         if (node := pending.pop()) not in ends and node is not None:

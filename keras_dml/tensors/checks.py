@@ -29,7 +29,7 @@ _amax = native.primitive(native.aten.amax.out)
 
 
 class _Ledger:
-    """One thread's checks."""
+    """The state of one thread's checks."""
 
     def __init__(self) -> None:
         self.statuses: dict[torch.device, Tensor] = {}
@@ -41,12 +41,12 @@ class _Ledger:
         self.count = 0
 
 
-class _Thread(threading.local):
+class _CheckingThread(threading.local):
     ledger: _Ledger | None = None
     is_ungated = False
 
 
-_thread = _Thread()
+_thread = _CheckingThread()
 _ledgers: weak.Set[_Ledger] = weak.Set()  # One dies with its thread.
 
 

@@ -12,6 +12,8 @@ from keras_dml.tensors import constants
 
 
 class Draw(NamedTuple):
+    """A repeatable draw of random numbers on the CPU, and the adapter that they go to."""
+
     make: functools.partial  # It gives a CPU tensor. Its `repr` tells it from any other.
     device: torch.device
 
@@ -21,8 +23,9 @@ class Draw(NamedTuple):
 
 
 def drawn(make: functools.partial, device: torch.device) -> Tensor:
-    """Never write to the result."""
-    draw, tracer = Draw(make, device), native.thread.tracer
+    """Draw on the CPU and upload, telling the tracer. Never write to the result."""
+    draw = Draw(make, device)
+    tracer = native.thread.tracer
     if tracer is None:
         return draw()
     if make.keywords.get("generator") is not None:
@@ -33,5 +36,6 @@ def drawn(make: functools.partial, device: torch.device) -> Tensor:
 
 
 def state() -> bytes:
+    """The state of the CPU's generator."""
     with native.raw_mode():
         return torch.get_rng_state().numpy().tobytes()

@@ -10,10 +10,11 @@ _watches: weak.Set["Watch"] = weak.Set()
 
 
 class Watch:
-    """`holds` until one of the tensors, which it keeps alive, is rebound."""
+    """A watch on some tensors, which it keeps alive. It `holds` until one of them is rebound."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.tensors, self.holds = {id(x): x for x in tensors}, True
+        self.tensors = {id(x): x for x in tensors}
+        self.holds = True
         _watches.add(self)
 
 

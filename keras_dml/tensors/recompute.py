@@ -10,32 +10,34 @@ from keras_dml import torch_compat, weak
 
 
 class Recompute(NamedTuple):
+    """How to make a tensor again: `make(*ingredients)`."""
+
     make: Callable[..., Tensor]
     ingredients: tuple[Tensor | None, ...]
 
 
-class _Thread(threading.local):
+class _Notes(threading.local):
     def __init__(self) -> None:
         self.known: weak.KeyDictionary[Tensor, tuple[Recompute, list[int]]] = weak.KeyDictionary()
 
 
-_thread = _Thread()
+_thread = _Notes()
 
 
-def _versions(x: Tensor, recipe: Recompute) -> list[int]:
-    return [torch_compat.version_of(each) for each in (x, *recipe.ingredients) if each is not None]
+def _versions(x: Tensor, recompute: Recompute) -> list[int]:
+    return [torch_compat.version_of(each) for each in (x, *recompute.ingredients) if each is not None]
 
 
-def note(x: Tensor, recipe: Recompute) -> None:
-    _thread.known[x] = recipe, _versions(x, recipe)
+def note(x: Tensor, recompute: Recompute) -> None:
+    _thread.known[x] = recompute, _versions(x, recompute)
 
 
 def find(x: Tensor) -> Recompute | None:
-    """x's recipe, if that still gives x."""
+    """How to recompute x, unless x or an ingredient has been written to since."""
     found = _thread.known.get(x)
     return found[0] if found and found[1] == _versions(x, found[0]) else None
 
 
 def forget() -> None:
-    """For when a tensor may be written to without a change of its version, as through `data`."""
+    """Drop every note, since a tensor may now be written to with no change of its version, as through `data`."""
     _thread.known.clear()

@@ -13,14 +13,14 @@ from keras_dml.tensors.wrappers import OffsetView
 
 
 def region(x: Tensor) -> Region:
-    """Where the buffer of a plain tensor or a window is. It tells buffers apart for as long as they live."""
+    """Where the buffer of a plain tensor or an offset view is. It tells buffers apart while they live."""
     root = x.root if isinstance(x, OffsetView) else x
     with LOCK:
         return engines.current().region(root)
 
 
 def whole(x: Tensor) -> Tensor:
-    """The buffer of a plain tensor or a window, as a vector. Its size is rounded up to a multiple of four bytes."""
+    """The buffer of a plain tensor or an offset view, as a vector that is rounded up to four bytes."""
     root = x.root if isinstance(x, OffsetView) else x
     with buffers.viewing(root):
         return buffers.restride(root, (region(root).size // x.element_size(),), (1,))

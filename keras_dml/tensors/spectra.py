@@ -17,7 +17,7 @@ class Pairs:
         self.on_device: Tensor | None = on_device
         self.device = on_device.device
 
-    def hosted(self, like: Tensor) -> HostTensor:
+    def view_like(self, like: Tensor) -> HostTensor:
         """A view with the dtype and geometry of a tensor without data."""
         geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()}
         make: Any = torch_compat.make_wrapper_subclass
@@ -26,10 +26,11 @@ class Pairs:
         return result
 
     def host(self, x: HostTensor) -> Tensor:
-        """From now on the host has the data, as it may be written to there."""
+        """x's data on the host, which keeps the whole buffer from now on, as it may be written to there."""
         if self.on_device is not None:
             with torch_compat.inference_mode(False):
-                self._host, self.on_device = memory.fetch(self.on_device), None
+                self._host = memory.fetch(self.on_device)
+                self.on_device = None
         whole = torch.view_as_complex(self._host.view(-1, 2)) if x.is_complex() else self._host
         return whole.as_strided(x.shape, x.stride(), x.storage_offset())
 
@@ -37,13 +38,14 @@ class Pairs:
         """A real view's values, or one part of a complex one's, while they are `on_device`."""
         assert self.on_device is not None
         unit = 1 + x.is_complex()
-        strides, offset = [stride * unit for stride in x.stride()], x.storage_offset() * unit + part
+        strides = [stride * unit for stride in x.stride()]
+        offset = x.storage_offset() * unit + part
         return memory.read(self.on_device, x.shape, strides, offset)
 
 
 def joined(real: Tensor, imaginary: Tensor) -> HostTensor:
     pairs = Pairs(memory.contiguous(wrappers.plain(torch.stack([real, imaginary], -1))).view(-1))
-    return pairs.hosted(torch.empty(real.shape, dtype=torch.complex64, device="meta"))
+    return pairs.view_like(torch.empty(real.shape, dtype=torch.complex64, device="meta"))
 
 
 def is_on_device(x: Any) -> bool:

@@ -53,7 +53,7 @@ def _refuse_gradient(gradient: Tensor) -> None:
 
 
 def _swap(a: Tensor, b: Tensor) -> None:
-    """`torch.utils.swap_tensors` refuses a tensor that any view or any result of a forward pass still refers to."""
+    """Swap two tensors' data. `torch.utils.swap_tensors` refuses one that a view or a result still refers to."""
     torch_compat.swap_impl(a, b)
     a.__class__, b.__class__ = type(b), type(a)
     of_a, of_b = ({name: vars(x).pop(name) for name in _WRAPPED if name in vars(x)} for x in (a, b))

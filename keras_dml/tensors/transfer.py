@@ -12,7 +12,7 @@ _opened: dict[torch.device, torch.device] = {}
 
 
 def checked(device: torch.device) -> torch.device:
-    """The device with its index. torch-directml segfaults on one that does not exist."""
+    """The device with its index, once it is known to exist. An engine may segfault on any other."""
     if device not in _opened:
         _opened[device] = adapters.device(device.index or 0)
     return _opened[device]
@@ -35,7 +35,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
 
 
 def download(x: Tensor) -> Tensor:
-    """A CPU tensor with x's values. For a `HostTensor` tensor it is the data itself, not a copy."""
+    """A CPU tensor with x's values. For a `HostTensor` it is the data itself, not a copy."""
     if isinstance(x, HostTensor):
         x.refresh()
         return x.host

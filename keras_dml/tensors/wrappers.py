@@ -20,7 +20,7 @@ Handler = Callable[[OpOverload, tuple, dict], Any]
 
 
 class Wrapper(Tensor):
-    """Every operator that is given one goes to its class's `handler` first."""
+    """A tensor that holds its data indirectly. Every operator on it goes to its class's `handler` first."""
 
     handler: ClassVar[Handler]
     __torch_function__ = torch_compat.disabled_torch_function
@@ -58,7 +58,7 @@ class Wrapper(Tensor):
         return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saved as any other tensor on the adapter is, so that the file opens without this package."""
+        """Pickle it as any other tensor on the adapter, so that the file opens without this package."""
         if isinstance(self, torch.nn.Parameter):
             return torch_compat.rebuild_parameter, (self.detach(), self.requires_grad, collections.OrderedDict())
         return torch_compat.reduce_as_plain(self, protocol)
@@ -73,10 +73,10 @@ class Wrapper(Tensor):
 
 
 class OffsetView(Wrapper):
-    """Reads and writes go to `root`'s buffer each time, so it aliases exactly as a view on the CPU does."""
+    """A view that starts inside `root`'s buffer. Each read and write goes there, so it aliases as on the CPU."""
 
     root: Tensor
-    fetch_root: Callable[[], Tensor]  # For one that is `deferred`.
+    fetch_root: Callable[[], Tensor]  # Only a `deferred` view has it.
 
     def __getattr__(self, name: str) -> Any:
         if name == "root":
@@ -93,7 +93,8 @@ class OffsetView(Wrapper):
 
     def stretch(self) -> Tensor:
         """A plain vector with the buffer's elements from this view's first to its last."""
-        size, start = (layout.span(self.shape, self.stride()),), self.storage_offset()
+        size = (layout.span(self.shape, self.stride()),)
+        start = self.storage_offset()
         return memory.read(self.root, size, (1,), start) if start else buffers.restride(self.root, size, (1,))
 
     def write(self, source: Tensor) -> None:
@@ -101,7 +102,7 @@ class OffsetView(Wrapper):
 
 
 class HostTensor(Wrapper):
-    """Complex, float8 and the wide unsigned integers, and views of them, such as a real part."""
+    """A tensor whose data is on the host: complex, float8, a wide unsigned integer, or a view of one of them."""
 
     host: Tensor
     # For a device tensor viewed as another dtype: that tensor, and the CPU copy of it that `host` is a view of.
@@ -145,7 +146,7 @@ def deferred(
     dtype: torch.dtype,
     device: torch.device,
 ) -> OffsetView:
-    """A window whose buffer is made when it is first needed."""
+    """An offset view whose buffer is made when it is first needed."""
     result = torch_compat.make_wrapper_subclass(OffsetView, shape, strides=strides, dtype=dtype, device=device)
     vars(result)["fetch_root"] = fetch_root
     return result
@@ -171,7 +172,8 @@ def host_tensor(host: Tensor, device: torch.device, origin: tuple[Tensor, Tensor
         dtype=host.dtype,
         device=device,
     )
-    result.host, result.origin = host, origin
+    result.host = host
+    result.origin = origin
     torch_compat.set_conj(result, host.is_conj())
     return result
 

@@ -22,13 +22,13 @@ Policy = Callable[[OpOverload, tuple, dict], torch.dtype | None]
 _CASTABLE = (torch.float16, torch.float32)
 
 
-class _Thread(threading.local):
+class _CastCache(threading.local):
     def __init__(self) -> None:
         # Until the outermost region ends: a weight, its version, and its float16 copy, by the weight's id.
         self.weights: dict[int, tuple[Tensor, int, Tensor]] = {}
 
 
-_thread = _Thread()
+_thread = _CastCache()
 
 
 @patch(torch, "clear_autocast_cache", why="The float16 copies of an adapter's weights are kept here.")
@@ -46,7 +46,7 @@ def _is_castable(x: Any) -> bool:
 
 
 def _cast(dtype: torch.dtype, x: Any) -> Any:
-    """A weight is cast once, however often it is used. Unlike on CUDA, a change or `no_grad` leaves no stale copy."""
+    """Cast a floating input. A weight is cast once, and unlike on CUDA a change or `no_grad` leaves no stale copy."""
     if not _is_castable(x) or x.dtype is dtype:
         return x
     is_weight = dtype is torch.float16 and x.requires_grad and x.is_leaf and not x.is_inference()

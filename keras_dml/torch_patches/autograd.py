@@ -26,7 +26,7 @@ def _run_here(original: Function, *args: Any, **kwargs: Any) -> Any:
 def _run_gated(
     original: Function, roots: Sequence[Tensor], upstream: Sequence[Any], keeps: bool, *args: Any, **kwargs: Any
 ) -> Any:
-    """Its upstream gradient is zero then, which takes no read-back. A recording hears of the pass too."""
+    """Run a backward pass whose upstream gradient is zero if a check has failed, and tell the tracer of it."""
     adds = kwargs.get("accumulate_grad", False)
     if tracer := native.thread.tracer:
         adds = tracer.gradients.backward(roots, not keeps, adds)
@@ -41,7 +41,7 @@ def _gated(grad: Any) -> Any:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """torch's optimizers count their steps on the host, before they write to the adapter."""
+    """Raise for a failed check before a torch optimizer counts its step on the host, and after its closure."""
     checks.settle_all()
     if "closure" in kwargs:
         return args, {**kwargs, "closure": _settling(kwargs["closure"])}

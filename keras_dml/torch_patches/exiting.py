@@ -11,11 +11,12 @@ import time
 
 from keras_dml.engines.base import LOCK
 
-_PATIENCE, _STILL_FOR = 1.0, 0.1  # In seconds.
+_PATIENCE = 1.0  # In seconds.
+_STILL_FOR = 0.1
 
 
 class _Parking:
-    """atexit drops this after every handler has run, and so after those that wait for a thread to finish."""
+    """Takes the engine's lock for good when atexit drops it, which is after the handlers that wait for threads."""
 
     exiting = False
 
@@ -24,7 +25,8 @@ class _Parking:
 
     def __del__(self) -> None:
         if self.exiting and _places() and LOCK.acquire(timeout=10 * _PATIENCE):
-            deadline, before = time.monotonic() + _PATIENCE, None
+            deadline = time.monotonic() + _PATIENCE
+            before = None
             while (now := _places()) != before and time.monotonic() < deadline:
                 before = now
                 time.sleep(_STILL_FOR)

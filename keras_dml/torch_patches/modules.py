@@ -34,7 +34,8 @@ def _parallel(original: Function, self: Any, module: Any, *args: Any, **kwargs: 
     if torch.cuda.is_available() and not any(map(native.is_dml, module.parameters())):
         return original(self, module, *args, **kwargs)
     torch.nn.Module.__init__(self)
-    self.module, self.device_ids = module, []
+    self.module = module
+    self.device_ids = []
 
 
 @patch(torch.nn.DataParallel, "forward", why="The whole batch runs on one adapter.")

@@ -16,9 +16,9 @@ from keras_dml.cli import bench as command
 from keras_dml.cli import main
 from keras_dml.cli.bench import memory, models, tables
 from keras_dml.cli.bench.processes import run_job
-from keras_dml.cli.bench.records import Job, Report, Result
+from keras_dml.cli.bench.records import BenchReport, Job, Result
 
-REPORT = Report(
+REPORT = BenchReport(
     "Radeon RX 7600",
     "full",
     dry=False,
@@ -114,7 +114,7 @@ def test_the_times_outlive_a_profile_that_fails(monkeypatch, tmp_path):
     result = run_job(dataclasses.replace(CPU_JOB, model="agent", profile=True), sys.executable, 600)
     assert result.step_ms > 0
     assert result.loss is None
-    assert "agent cpu: no profile (exit status 1: " in tables.render(Report(None, "small", False, [result]))
+    assert "agent cpu: no profile (exit status 1: " in tables.render(BenchReport(None, "small", False, [result]))
 
 
 def test_a_model_that_does_not_fit_is_out_of_memory(bench, counters, monkeypatch):

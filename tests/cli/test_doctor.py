@@ -144,7 +144,7 @@ def test_a_kernel_that_is_wrong_only_when_large(device, fault, name, op):
     for probe in probes.PROBES.values():
         probes.compare(probe, device)
     with pytest.raises(keras_dml.MismatchError, match="values differ"):
-        large_probes.Sizes(device).compare(f"large {name}")
+        large_probes.LargeProbes(device).compare(f"large {name}")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_sizes_shrink_only_for_a_reason(device, monkeypatch, slow, largest, trie
         if shape[0] > largest:
             raise errors.out_of_memory(None)
 
-    rows, sizes = [], large_probes.Sizes(device)
+    rows, sizes = [], large_probes.LargeProbes(device)
     monkeypatch.setattr(keras_dml.software, "is_loaded", lambda: False)
     monkeypatch.setattr(large_probes, "_SLOW", slow)
     monkeypatch.setattr(probes, "compare", compare)

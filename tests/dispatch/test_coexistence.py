@@ -1,6 +1,5 @@
 """The operators beside the rest of torch: the CPU, other adapters, threads, modes and extensions."""
 
-import importlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,8 +106,10 @@ def test_inference_mode_reshapes_and_moves_an_offset_view(device):
 
 
 def test_torch_directmls_own_functions_take_an_offset_view(device):
+    import torch_directml
+
     x, weight = values([3, 2, 4]), values([2, 4], seed=1)
-    result = importlib.import_module("torch_directml").rmsnorm(x.to(device)[1:], weight.to(device)[1], 1e-5)
+    result = torch_directml.rmsnorm(x.to(device)[1:], weight.to(device)[1], 1e-5)
     torch.testing.assert_close(result.cpu(), F.rms_norm(x[1:], [4], weight[1], 1e-5), rtol=1e-4, atol=1e-4)
 
 

@@ -92,7 +92,8 @@ def test_an_adapter_that_cannot_be_opened_hides_no_other(run_python):
             keras_dml.use_device(0)
         with pytest.warns(UserWarning, match="Adapter 0 cannot be opened.*Adapter 1 is used instead"):
             device = keras_dml.use_device("auto")
-        assert device.index == 1 and engines.current().module.device_name(1).startswith(sound[0].name)
+        import torch_directml
+        assert device.index == 1 and torch_directml.device_name(1).startswith(sound[0].name)
         with pytest.raises(keras_dml.DeviceError, match="Adapter 0 cannot be opened"):
             torch.ones(2).to("privateuseone:0")
 

@@ -155,3 +155,7 @@ for index, expected in enumerate([[0x1414, 0x8C], [0, 0]]):
     assert torch.ones(2).to(torch_directml.device(index)).sum().item() == 2
 """
     on_adapter(TORCH + code, SOFTDML_BASIC_RENDER=1, SOFTDML_ADAPTERS=1)
+
+
+def test_a_setting_may_have_the_quotes_that_cmd_keeps(on_adapter):
+    on_adapter("import torch_directml; assert torch_directml.device_count() == 3", SOFTDML_ADAPTERS='"3" ')

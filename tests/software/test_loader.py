@@ -109,7 +109,7 @@ def test_windows_provides_directx():
         software.load()
 
 
-@pytest.mark.parametrize("value", ["-1", "17", "two", "1.5", "0x2", "\N{ARABIC-INDIC DIGIT TWO}"])
+@pytest.mark.parametrize("value", ["-1", '"17"', "17", "two", "1.5", "0x2", "\N{ARABIC-INDIC DIGIT TWO}"])
 def test_bad_settings(monkeypatch, value):
     monkeypatch.setenv("SOFTDML_ADAPTERS", value)
     with pytest.raises(RuntimeError, match=r"SOFTDML_ADAPTERS .* from 0 to 16"):

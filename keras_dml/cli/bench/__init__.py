@@ -10,7 +10,7 @@ from keras_dml import environment, software
 from keras_dml.cli.bench import tables
 from keras_dml.cli.bench.models import MODELS, QUICK, REAL, SETS, SIZES
 from keras_dml.cli.bench.processes import run_job
-from keras_dml.cli.bench.records import ADAPTER_MODES, MODES, OPTIONAL_MODES, PLUGIN_MODES, Job, Report, Result
+from keras_dml.cli.bench.records import ADAPTER_MODES, MODES, OPTIONAL_MODES, PLUGIN_MODES, BenchReport, Job, Result
 from keras_dml.engines.base import DeviceError
 from keras_dml.runtime import adapters, choosing
 
@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Exits with 1 if the plugin failed, ran out of memory or nothing ran. Another mode's failure is a finding."""
+    """Time the models. The status is 1 if the plugin failed, ran out of memory or nothing ran, not if a peer failed."""
     modes = list(dict.fromkeys(mode for group in options.modes or [MODES] for mode in group))
     if options.profile and not set(modes) & set(PLUGIN_MODES):
         _progress("keras-dml: --profile times keras_dml's own kernels. Add plugin or half to --modes.")
@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     needs_adapter = options.dry or any(mode in ADAPTER_MODES for mode in modes)
     index = _choose_adapter(options) if needs_adapter else None
     is_software = index is not None and software.is_loaded()
-    report = Report(
+    report = BenchReport(
         adapter=None if index is None else adapters.names()[index],
         size=options.size or ("small" if is_software and not options.dry else "full"),
         dry=options.dry,
@@ -123,7 +123,7 @@ def _word(text: str) -> str:
 
 
 def _models(pattern: str) -> list[str]:
-    """A whole name means that model alone, as resnet50 and lstm are parts of other names."""
+    """The models that a pattern matches. A whole name means that one alone, as resnet50 is part of another name."""
     choices = []
     for word in re.findall(r"[^\s,|'\"]+", pattern) or ["quick"]:
         names = [word.lower()] if word.lower() in MODELS else SETS.get(word.lower())

@@ -41,7 +41,7 @@ def call(work: Workload) -> float:
 
 
 def train_by_hand(work: Workload) -> float:
-    """As Keras's guide to custom loops in torch does."""
+    """A custom training loop, as in Keras's guide for torch."""
     import torch
 
     model, x, y, batch = work

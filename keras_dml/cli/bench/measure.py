@@ -32,7 +32,7 @@ def main(job_as_json: str, answer: str) -> None:
 
 
 def _results(job: Job) -> Iterator[Result]:
-    """The last one counts. The times come before the profile, so that they outlive its failure."""
+    """A job's results, of which the last counts. The times come before the profile, and so outlive its failure."""
     loop = models.LOOPS[job.model]
     if reason := _absence(job.mode):
         yield Result(job.model, job.mode, "absent", reason)
@@ -84,7 +84,8 @@ def _measure(job: Job, loop: loops.Loop, work: loops.Workload) -> Result:
         value = loop(work.first(steps))
         return (time.perf_counter() - start) * 1000 / steps, value
 
-    steps, trains = models.SIZES[job.size].steps, work.y is not None
+    steps = models.SIZES[job.size].steps
+    trains = work.y is not None
     first_step_ms, _ = timed(1)
     deadline = time.perf_counter() + PATIENCE
     _, value = timed(steps)
@@ -137,7 +138,7 @@ def _set_up(job: Job) -> contextlib.AbstractContextManager[Any]:
 
 
 def _ignore_channels_last() -> None:
-    """Plain torch-directml refuses that memory format, and so would run no convolution at all."""
+    """Make `contiguous` ignore that format. Plain torch-directml refuses it, and so would run no convolution."""
     tensor: Any = importlib.import_module("torch").Tensor
     contiguous = tensor.contiguous
     tensor.contiguous = lambda self, memory_format=None: contiguous(self)

@@ -11,7 +11,7 @@ _SHORTAGE = re.compile(r"out of memory|not enough .*memory|can't allocate memory
 
 
 def peak(job: Job) -> int | None:
-    """In bytes, since the process began. The CPU has no such figure, and nor has an adapter without tiled resources."""
+    """The process's peak bytes on its device. The CPU has none, and nor has an adapter without tiled resources."""
     if job.mode in ADAPTER_MODES:
         counters = software.counters()
         return counters.peak_bytes if counters else activation.memory_stats(job.adapter)["reserved"]

@@ -14,20 +14,22 @@ _TOKEN_MODELS = ("encoder", "gpt", "lstm")
 
 def build(name: str, size: Size, jit_compile: bool | str) -> Workload:
     batch, shape = size.inputs[name]
-    tokens, classes = name in _TOKEN_MODELS, size.vocabulary if name == "gpt" else 10
+    tokens = name in _TOKEN_MODELS
+    classes = size.vocabulary if name == "gpt" else 10
     inputs = keras.Input(shape, dtype="int32" if tokens else "float32")
     features = getattr(_Bodies(size), name)(inputs)
     model = keras.Model(inputs, layers.Dense(classes)(features))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adam", loss, metrics=["accuracy"], jit_compile=jit_compile)
 
-    rng, rows = np.random.default_rng(0), (batch * size.steps, *shape)
+    rng = np.random.default_rng(0)
+    rows = (batch * size.steps, *shape)
     x = rng.integers(0, size.vocabulary, rows, "int32") if tokens else rng.random(rows, "float32")
     return Workload(model, x, rng.integers(0, classes, rows if name == "gpt" else rows[:1]), batch)
 
 
 class _Bodies:
-    """One method a model, from its input to what its last Dense layer reads."""
+    """The models' bodies, one method each, from the input to what the last Dense layer reads."""
 
     def __init__(self, size: Size) -> None:
         self.size = size

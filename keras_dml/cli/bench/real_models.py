@@ -21,12 +21,13 @@ def build(name: str, size: Size, jit_compile: bool | str) -> Workload:
 
 
 class _Workloads:
-    """One method a model."""
+    """The models with their data, one method each."""
 
     def __init__(self, name: str, size: Size, jit_compile: bool | str) -> None:
         self.batch, self.shape = size.inputs[name]
         self.rows = (self.batch * size.steps, *self.shape)
-        self.narrowing, self.jit_compile = size.narrowing, jit_compile
+        self.narrowing = size.narrowing
+        self.jit_compile = jit_compile
         self.rng = np.random.default_rng(0)
 
     def resnet50(self) -> Workload:
@@ -47,8 +48,10 @@ class _Workloads:
                 x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(width, 3, padding="same")(x)))
             return x
 
-        inputs, widths = keras.Input(self.shape, dtype="uint8"), [self._width(each) for each in (32, 64, 128)]
-        x, skips = layers.Rescaling(1 / 255)(inputs), []
+        inputs = keras.Input(self.shape, dtype="uint8")
+        widths = [self._width(each) for each in (32, 64, 128)]
+        x = layers.Rescaling(1 / 255)(inputs)
+        skips = []
         for width in widths:
             skips.append(block(x, width))
             x = layers.MaxPooling2D()(skips[-1])
@@ -58,21 +61,24 @@ class _Workloads:
         return self._classifier(keras.Model(inputs, layers.Conv2D(3, 1)(x)), self._images())
 
     def bert(self) -> Workload:
-        inputs, vocabulary = keras.Input(self.shape, dtype="int32"), self._width(30522)
+        inputs = keras.Input(self.shape, dtype="int32")
+        vocabulary = self._width(30522)
         x = layers.Embedding(vocabulary, self._width(768))(inputs)
         for _ in range(12):
             x = _encoder_block(x, heads=12)
         return self._classifier(keras.Model(inputs, layers.Dense(2)(x[:, 0])), self._tokens(vocabulary), "adamw")
 
     def bilstm(self) -> Workload:
-        inputs, vocabulary = keras.Input(self.shape, dtype="int32"), self._width(20000)
+        inputs = keras.Input(self.shape, dtype="int32")
+        vocabulary = self._width(20000)
         embedding = layers.Embedding(vocabulary, self._width(128))
         lstms = [layers.Bidirectional(layers.LSTM(self._width(64), return_sequences=more)) for more in (True, False)]
         model = keras.Sequential([inputs, embedding, *lstms, layers.Dense(2)])
         return self._classifier(model, self._tokens(vocabulary))
 
     def vit(self) -> Workload:
-        inputs, width = keras.Input(self.shape, dtype="uint8"), self._width(128)
+        inputs = keras.Input(self.shape, dtype="uint8")
+        width = self._width(128)
         x = _AddPositions()(layers.Reshape((-1, width))(layers.Conv2D(width, 8, 8)(layers.Rescaling(1 / 255)(inputs))))
         for _ in range(6):
             x = _encoder_block(x, heads=4)
@@ -80,7 +86,8 @@ class _Workloads:
         return self._classifier(model, self._images(), "adamw")
 
     def vae(self) -> Workload:
-        model, x = _Vae(self.shape[0] // 4, self._width(32), self._width(64)), self.rng.random(self.rows, "float32")
+        model = _Vae(self.shape[0] // 4, self._width(32), self._width(64))
+        x = self.rng.random(self.rows, "float32")
         model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True), jit_compile=self.jit_compile)
         return Workload(model, x, x, self.batch)
 

@@ -1,4 +1,4 @@
-"""What the benchmark asks of a process, and what comes back. `Report.to_json` is the format of `--json`."""
+"""What the benchmark asks of a process, and what comes back. `BenchReport.to_json` is the format of `--json`."""
 
 import dataclasses
 import os
@@ -59,7 +59,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     adapter: str | None
     size: str
     dry: bool

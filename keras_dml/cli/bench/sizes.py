@@ -11,7 +11,7 @@ class _Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Size:
-    """Both sizes have the same layers."""
+    """A size at which the models are run. Both sizes have the same layers."""
 
     inputs: dict[str, _Input]
     vocabulary: int  # Of the quick models.

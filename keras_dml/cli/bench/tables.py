@@ -1,24 +1,24 @@
 """The benchmark's results as text."""
 
 import statistics
-from collections.abc import Sequence
 
-from keras_dml.cli.bench.records import PLUGIN_MODES, Report, Result
+from keras_dml.cli.bench.records import PLUGIN_MODES, BenchReport, Result
+from keras_dml.reporting import aligned
 
 _SAME = 1.05  # Times closer than this ratio are called the same.
 
 
-def heading(report: Report) -> str:
+def heading(report: BenchReport) -> str:
     where = f" on {report.adapter}" if report.adapter else ""
     return f"Timing {report.size}-size models{where}{', with its kernels skipped' if report.dry else ''}."
 
 
 def outcome(result: Result) -> str:
-    """For a progress line."""
+    """A result in a few words, for a progress line."""
     return f"{result.status} ({result.error})" if result.step_ms is None else f"{result.step_ms:.1f} ms a step"
 
 
-def render(report: Report) -> str:
+def render(report: BenchReport) -> str:
     """The details, any profiles and failures, the times side by side, and last whether the adapter beats the CPU."""
     mode, speedups = _speedups(report)
     parts = [_details(report), *map(_profile, report.results), _failures(report), _times(report, mode, speedups)]
@@ -31,14 +31,14 @@ def _profile(result: Result) -> str:
     return f"{result.model} {result.mode}, by kernel:\n{result.profile_text}" if result.profile_text else ""
 
 
-def _failures(report: Report) -> str:
+def _failures(report: BenchReport) -> str:
     lines = [f"{each.model} {each.mode}: {outcome(each)}" for each in report.results if each.status != "ok"]
     if report.size == "full" and any(result.status == "out of memory" for result in report.results):
         lines.append("A model that is out of memory does not fit at full size. --size small needs far less.")
     return "\n".join(lines)
 
 
-def _speedups(report: Report) -> tuple[str, dict[str, float]]:
+def _speedups(report: BenchReport) -> tuple[str, dict[str, float]]:
     """The mode that is compared with the CPU, and for each model the CPU's time over its time."""
     times = {(result.model, result.mode): result.step_ms for result in report.results if result.step_ms}
     for mode in () if report.dry else PLUGIN_MODES:
@@ -48,7 +48,7 @@ def _speedups(report: Report) -> tuple[str, dict[str, float]]:
     return "", {}
 
 
-def _times(report: Report, compared: str, speedups: dict[str, float]) -> str:
+def _times(report: BenchReport, compared: str, speedups: dict[str, float]) -> str:
     modes = list(dict.fromkeys(result.mode for result in report.results))
     cells: dict[str, dict[str, str]] = {}
     for result in report.results:
@@ -57,10 +57,10 @@ def _times(report: Report, compared: str, speedups: dict[str, float]) -> str:
     for model, by_mode in cells.items():
         comparison = _compare(speedups[model]) if model in speedups else ""
         rows.append([model, *(by_mode.get(mode, "") for mode in modes), comparison])
-    return _align(rows, text_columns=1)
+    return "\n".join(aligned(rows, text_columns=1))
 
 
-def _details(report: Report) -> str:
+def _details(report: BenchReport) -> str:
     rows = [
         [
             result.model,
@@ -78,14 +78,15 @@ def _details(report: Report) -> str:
     words = ["model", "mode", "device", "executor"]
     names = [*words, "first step, ms", "loss", "dispatches", "uploads", "read-backs", "peak, MiB"]
     columns = [column for column in zip(names, *rows, strict=True) if any(column[1:])]
-    return _align(list(zip(*columns, strict=True)), text_columns=sum(column[0] in words for column in columns))
+    text_columns = sum(column[0] in words for column in columns)
+    return "\n".join(aligned(list(zip(*columns, strict=True)), text_columns))
 
 
 def _executor(result: Result) -> str:
     return "" if result.executors is None else ", ".join(sorted(set(result.executors.values()))) or "eager"
 
 
-def _verdict(report: Report, speedups: dict[str, float]) -> str:
+def _verdict(report: BenchReport, speedups: dict[str, float]) -> str:
     if report.dry:
         return "Kernels were skipped: the adapter's times are the host's share alone."
     if not speedups:
@@ -104,13 +105,3 @@ def _compare(speedup: float) -> str:
 
 def _figure(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)
-
-
-def _align(rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    """The first columns go to the left, and figures to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)

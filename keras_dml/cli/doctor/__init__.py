@@ -35,7 +35,8 @@ def run(options: argparse.Namespace) -> int:
     if options.patches:
         patches.show(options.json)
         return 0
-    start, diagnosis = time.perf_counter(), Diagnosis(installation.examine())
+    start = time.perf_counter()
+    diagnosis = Diagnosis(installation.examine())
     if not options.json:
         print("\n".join(map(str, diagnosis.installation)), flush=True)
     choice = options.device or adapters.variable()

@@ -33,13 +33,15 @@ _name_of = functools.cache(forcing.name_of)
 
 class _Log:
     def __init__(self, file: TextIO) -> None:
-        self._file, self._since = file, time.perf_counter()
+        self._file = file
+        self._since = time.perf_counter()
 
     def __call__(self, **event: Any) -> None:
         print(json.dumps(event), file=self._file, flush=True)
 
     def finding(self, name: str, ok: bool, detail: str) -> None:
-        before, self._since = self._since, time.perf_counter()
+        before = self._since
+        self._since = time.perf_counter()
         self(finding=dataclasses.asdict(Finding(name, ok, detail, round(self._since - before, 1))))
         self(figures={"fallbacks": reporting.report().to_dict()["fallbacks"]})
 
@@ -49,7 +51,9 @@ class _Sweep(check_mode.Check):
 
     def __init__(self, log: _Log) -> None:
         super().__init__()
-        self.log, self.probe, self.comparing = log, "", True
+        self.log = log
+        self.probe = ""
+        self.comparing = True
         self.faulty: dict[str, str | None] = {}
 
     def __call__(self, op: OpOverload, run: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
@@ -71,7 +75,9 @@ class _Sweep(check_mode.Check):
         Unless it is thorough, single operators are compared only to explain a wrong result: that takes long for large
         tensors, and its read-backs would hide faults of timing.
         """
-        self.probe, self.comparing, known = name, thorough, len(self.faulty)
+        self.probe = name
+        self.comparing = thorough
+        known = len(self.faulty)
         self.log(running=(name, None))
         with check_mode.observing(self):
             ok, detail = _attempt(compare)
@@ -147,7 +153,8 @@ def _attempt(function: Callable[[], object]) -> tuple[bool, str]:
 
 def _sweep(device: torch.device, log: _Log) -> bool:
     """Run the probes, and say whether any operators were sent to the CPU."""
-    sweep, sizes = _Sweep(log), large_probes.Sizes(device)
+    sweep = _Sweep(log)
+    sizes = large_probes.LargeProbes(device)
     small = {name: functools.partial(probes.compare, probe, device) for name, probe in probes.PROBES.items()}
     large = {name: functools.partial(sizes.compare, name) for name in large_probes.PROBES}
     for finding, group, summary in (("operators", small, sweep), ("sizes", large, sizes)):

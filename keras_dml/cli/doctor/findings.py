@@ -9,7 +9,7 @@ from keras_dml.runtime import adapters, usage
 
 
 def _anonymous(text: str) -> str:
-    """Without the home folder or the user's name in any path, since people publish the doctor's output."""
+    """Text without the home folder or the user's name in any path, since people publish the doctor's output."""
     home = os.path.expanduser("~").rstrip("\\/") or "~"
     anyones = r"(?:\b[a-z]:|/mnt/[a-z])?[\\/]+(?:users|home)[\\/]+[^\\/\"]+"
     named = rf"(?<=[\\/]){re.escape(os.path.basename(home) or '~')}"
@@ -31,7 +31,7 @@ class Finding:
 
 
 class BadChoice(Finding):
-    """There are adapters, but the user has named none of them."""
+    """The finding that there are adapters, but the user has named none of them."""
 
 
 @dataclasses.dataclass

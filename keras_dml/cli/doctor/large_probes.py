@@ -16,14 +16,16 @@ _REDUCTION = 32
 
 
 def _products(x: Tensor) -> list[Tensor]:
-    """Odd sizes, a long inner axis, and attention's batches."""
-    long, heads = x.flatten()[: x.numel() // 8 * 8].view(8, -1), x[:, :1024].reshape(-1, 16, 64).transpose(0, 1)
+    """Matmuls of odd sizes, with a long inner axis, and in attention's batches."""
+    long = x.flatten()[: x.numel() // 8 * 8].view(8, -1)
+    heads = x[:, :1024].reshape(-1, 16, 64).transpose(0, 1)
     return [x @ x[:1027].T, long[:4] @ long[4:].T, heads[:, :512] @ heads[:, -512:].mT]
 
 
 def _convolutions(x: Tensor) -> list[Tensor]:
     """The layers of a ResNet and of a MobileNet."""
-    weight, scale = x.flatten()[: 64 * 64 * 9].view(64, 64, 3, 3) * 0.04, x[0, :, 0, 0]
+    weight = x.flatten()[: 64 * 64 * 9].view(64, 64, 3, 3) * 0.04
+    scale = x[0, :, 0, 0]
     stem = F.conv2d(x.view(-1, 4, 224, 224)[:, :3], weight.reshape(-1, 3, 8, 8)[:64, :, :7, :7], stride=2, padding=3)
     plain = [stem, F.conv2d(x, weight, scale, padding=1), F.conv2d(x, weight[..., :1, :1], stride=2)]
     normalized = F.batch_norm(x, None, None, scale, scale, training=True)
@@ -31,26 +33,27 @@ def _convolutions(x: Tensor) -> list[Tensor]:
 
 
 def _reductions(x: Tensor) -> list[Tensor]:
-    """More elements than one dispatch of 65,535 groups of 256 threads covers."""
+    """Reductions of more elements than one dispatch of 65,535 groups of 256 threads covers."""
     y = x + 1
     return [y, y.sum(), y.sum(0), y.mean(1), x.detach().amax(0), x.argmax(1), y.flatten()[:100_003].cumsum(0)]
 
 
 def _softmax(x: Tensor) -> list[Tensor]:
-    """Rows as long as a language model's vocabulary."""
+    """Softmax of rows as long as a language model's vocabulary."""
     labels = torch.arange(len(x), device=x.device) * 7919 % x.shape[1]
     return [x.softmax(1), F.cross_entropy(x * 4, labels, reduction="none"), x.topk(50).values]
 
 
 def _embedding(x: Tensor) -> list[Tensor]:
-    """As in text, a few rows are looked up very often, so their gradients collide."""
+    """An embedding in which, as in text, a few rows are looked up very often, so that their gradients collide."""
     tokens = torch.rand(len(x) // 4, generator=torch.Generator().manual_seed(0)) ** 8 * len(x)
     return [F.layer_norm(F.embedding(tokens.long().to(x.device), x), x.shape[1:])]
 
 
 def _float16(x: Tensor) -> list[Tensor]:
     y = x.half().float() if x.is_cpu else x.half()  # The CPU's own float16 kernels are far too slow.
-    rows, weight = y.view(-1, 784), y.flatten()[: 64 * 64 * 9].view(64, 64, 3, 3) * 0.04
+    rows = y.view(-1, 784)
+    weight = y.flatten()[: 64 * 64 * 9].view(64, 64, 3, 3) * 0.04
     return [each.float() for each in (rows @ (rows[:512].T * 0.04), F.conv2d(y, weight, padding=1), y.mean((2, 3)))]
 
 
@@ -65,7 +68,7 @@ PROBES: dict[str, tuple[probes.Probe, Sequence[int]]] = {
 }
 
 
-class Sizes:
+class LargeProbes:
     """Runs the probes at full size, unless the adapter is too slow or too full for that."""
 
     def __init__(self, device: torch.device) -> None:

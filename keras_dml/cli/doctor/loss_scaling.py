@@ -14,7 +14,10 @@ from keras_dml import mixed_precision
 from keras_dml.cli.doctor.probes import expect
 from keras_dml.dispatch.check_mode import MismatchError
 
-_START, _FITTING, _GAIN, _STEPS = 2.0**22, 2.0**19, 256.0, 14
+_START = 2.0**22
+_FITTING = 2.0**19
+_GAIN = 256.0
+_STEPS = 14
 _EYE = np.eye(4, dtype="float32")
 _WEIGHTS = [0 * _EYE, _EYE / _GAIN, _EYE * _GAIN]
 _ANSWER = np.linspace(-1.2, 1.2, 16, dtype="float32").reshape(4, 4)
@@ -34,7 +37,8 @@ def in_keras(device: torch.device) -> tuple[float, np.ndarray]:
 
 def in_torch(device: torch.device) -> tuple[float, np.ndarray]:
     x, y, weight, down, up = (torch.tensor(each, device=device) for each in (_X, _X @ _ANSWER, *_WEIGHTS))
-    optimizer, scaler = torch.optim.SGD([weight.requires_grad_()], _GAIN), torch.amp.GradScaler(device.type, _START)
+    optimizer = torch.optim.SGD([weight.requires_grad_()], _GAIN)
+    scaler = torch.amp.GradScaler(device.type, _START)
     for _ in range(_STEPS):
         optimizer.zero_grad()
         with mixed_precision.autocast():

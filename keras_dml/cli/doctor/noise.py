@@ -11,7 +11,8 @@ _BINS = 64
 
 
 def _draw(seed: int) -> list[np.ndarray]:
-    state, random = keras.random.SeedGenerator(seed), keras.random
+    state = keras.random.SeedGenerator(seed)
+    random = keras.random
     draws = [random.uniform((_COUNT,), seed=state) for _ in range(2)] + [random.normal((_COUNT,), seed=state)]
     draws += [random.dropout(keras.ops.ones((count,)), 0.25, seed=state) for count in (_COUNT, _COUNT // 4)]
     return [each.cpu().numpy().astype("float64") for each in draws]
@@ -19,13 +20,16 @@ def _draw(seed: int) -> list[np.ndarray]:
 
 def examine(device: torch.device) -> str:
     with keras.device(str(device)):
-        draws, again, others = _draw(1), _draw(1), _draw(2)
+        draws = _draw(1)
+        again = _draw(1)
+        others = _draw(2)
     if not all(map(np.array_equal, draws, again)):
         raise MismatchError("one seed gave different numbers the second time")
     uniform, following, normal, large_mask, small_mask = draws
     if not ((uniform >= 0) & (uniform < 1)).all():
         raise MismatchError(f"uniform numbers run from {uniform.min():g} to {uniform.max():g}")
-    expected, centred = _COUNT / _BINS, uniform - 0.5
+    expected = _COUNT / _BINS
+    centred = uniform - 0.5
     for name, values, mean, variance in (  # The mean and variance that each of the values should have.
         ("uniform numbers", uniform, 1 / 2, 1 / 12),
         ("histogram's squared errors", (np.histogram(uniform, _BINS, (0, 1))[0] - expected) ** 2 / expected, 1, 2),

@@ -15,7 +15,8 @@ _SHAPE = (4, 8, 12, 12)
 
 
 def _arithmetic(x: Tensor) -> list[Tensor]:
-    y, size = x[:1, :, :1], x.abs() + 0.5
+    y = x[:1, :, :1]
+    size = x.abs() + 0.5
     return [x + y, x - y, x * y, y / size, -x, x.sign(), size**y, x.clone().add_(y).mul_(y), x.floor(), x.ceil()]
 
 
@@ -26,19 +27,21 @@ def _functions(x: Tensor) -> list[Tensor]:
 
 
 def _angles(x: Tensor) -> list[Tensor]:
-    """As large as those of position encodings."""
+    """Sines and cosines of angles as large as those of position encodings."""
     angles = (x.detach() * 64).round() * 128 + torch.arange(x.shape[-1], device=x.device) * 0.25
     return [angles.sin(), angles.cos()]
 
 
 def _comparisons(x: Tensor) -> list[Tensor]:
-    y, odd = x.flip(0), x.detach().round() / x.detach().floor()
+    y = x.flip(0)
+    odd = x.detach().round() / x.detach().floor()
     logic = [(x > 0) & (y <= 0), (x < y) | (x >= 1), (x > 0) ^ (y > 0), ~(x == y), odd.isnan(), odd.isinf()]
     return [*logic, x.maximum(y), x.minimum(y), x.clamp(-1, 1), torch.where(x > 0, x, y), odd.amax(1), odd.relu()]
 
 
 def _integers(x: Tensor) -> list[Tensor]:
-    small, large = (x * 1024).int(), (x * 1024).long() * 3_000_017
+    small = (x * 1024).int()
+    large = (x * 1024).long() * 3_000_017
     narrow = [small * small + 7, small // 7, small % 7, small & 21, small | 21, ~small, small.to(torch.uint8).float()]
     whole = small.float() * 41 / 41
     return [*narrow, whole.int(), large + large, large > large.flip(0), large.sum(1), large.mT.contiguous()]
@@ -50,7 +53,9 @@ def _reductions(x: Tensor) -> list[Tensor]:
 
 
 def _indexing(x: Tensor) -> list[Tensor]:
-    table, index, written = x.flatten(1)[:, :40].T, torch.arange(200, device=x.device) * 7 % 40, x.clone()
+    table = x.flatten(1)[:, :40].T
+    index = torch.arange(200, device=x.device) * 7 % 40
+    written = x.clone()
     written[1:, 2, ::2] = x[:3, 0, 1::2]
     moved = [written, torch.cat([x, x[:, 1:]], 1), F.pad(x, (1, 2)), x.permute(0, 2, 3, 1).contiguous()]
     return [*moved, F.embedding(index, table), table[index[:9]], F.cross_entropy(table.T, index[:4], reduction="none")]
@@ -75,7 +80,8 @@ def _images(x: Tensor) -> list[Tensor]:
 
 def _float16(x: Tensor) -> list[Tensor]:
     y = x.half()
-    rows, weight = y.reshape(72, 64), y.flatten()[:576].view(8, 8, 3, 3) * 0.125
+    rows = y.reshape(72, 64)
+    weight = y.flatten()[:576].view(8, 8, 3, 3) * 0.125
     return [y * y + y, y.relu(), rows @ rows.T, F.conv2d(y, weight, padding=1)]
 
 

@@ -31,7 +31,8 @@ def examine(choice: str, timeout: float) -> Iterator[Finding | Examination]:
         if failure and not isinstance(failure, BadChoice) and not environment.read(TILED):
             untiled = functools.partial(_run_child, text, timeout, {TILED: "0"})
             if _all((again := untiled([]))[0], "adapter"):
-                run, (events, death) = untiled, again
+                run = untiled
+                (events, death) = again
         waiting += [str(index) for others in _all(events, "others") for index in others]
         if opened := _all(events, "adapter"):
             adapter = Examination(**opened[0])

@@ -9,7 +9,8 @@ from keras import layers
 
 from keras_dml.cli.doctor.probes import expect
 
-_BATCH, STEPS = 8, 5
+_BATCH = 8
+STEPS = 5
 
 
 def _model(dropout: float, jit_compile: bool) -> keras.Model:
@@ -26,9 +27,10 @@ def _model(dropout: float, jit_compile: bool) -> keras.Model:
 
 
 def train(device: torch.device, dropout: float = 0.0, *, jit_compile: bool = False) -> tuple[Any, dict[str, Any]]:
-    """The model afterwards, and what there is to compare. A seed gives the same first weights on every device."""
+    """Train the model, and return it with the arrays to compare. A seed gives every device the same first weights."""
     random = np.random.default_rng(0)
-    x, y = random.normal(size=(_BATCH * STEPS, 8, 8, 3)).astype("float32"), random.integers(3, size=_BATCH * STEPS)
+    x = random.normal(size=(_BATCH * STEPS, 8, 8, 3)).astype("float32")
+    y = random.integers(3, size=_BATCH * STEPS)
     with keras.device(str(device)):
         keras.utils.set_random_seed(0)
         model = _model(dropout, jit_compile)

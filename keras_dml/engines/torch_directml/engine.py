@@ -102,7 +102,7 @@ class TorchDirectML(Engine):
             return hresults.read(error)[0] is not hresults.Kind.MEMORY
 
     def memory_stats(self, index: int) -> MemoryStats:
-        """Without tiled resources, it uses an allocator that keeps no account."""
+        """Read the figures from the pool of tiles. Without tiled resources, its allocator keeps no account."""
         tiles = self._tiles(index)
         system = dxcore.facts(self._names[index])
         return {
@@ -123,14 +123,14 @@ class TorchDirectML(Engine):
         return budget - (225 << 20 if budget < 2 << 30 else max(300 << 20, budget // 20))
 
     def trim(self, device: torch.device) -> None:
-        """Freeing that many tiny buffers pushes all the others out. The pool of tiles never shrinks."""
+        """Push the freed buffers out by freeing many tiny ones. The pool of tiles never shrinks."""
         if not self._tiles(device.index or 0):
             options = {"dtype": torch.uint8, "device": device}
             with LOCK, torch_compat.no_dispatch_modes(), contextlib.suppress(*hresults.ERRORS):
                 [self.execute(_ALLOCATE, ((1,), (1,)), options) for _ in range(_KEPT)]
 
     def open_queue(self, device: torch.device, execute: "Runner") -> Queue:
-        """It holds its commands back until an upload, so one of two numbers precedes each of our submissions."""
+        """Wrap its queue. It holds commands back until an upload, so a tiny one precedes each of our submissions."""
 
         def allocate(size: int) -> Memory:
             tensor = execute(_ALLOCATE, ((-(-size // 4),), (1,)), {"dtype": torch.float32, "device": device})
@@ -162,7 +162,7 @@ def _load() -> ModuleType:
 
 
 def _normalize_visible_devices() -> None:
-    """torch-directml drops an entry that no comma follows, and shows every adapter if it cannot read the list."""
+    """Rewrite DML_VISIBLE_DEVICES with a comma after each entry. torch-directml misreads any other form."""
     if (text := os.environ.get("DML_VISIBLE_DEVICES")) is None:
         return
     entries = [entry for entry in map(environment.unquote, text.split(",")) if entry]

@@ -16,12 +16,15 @@ _KNOWN_BUILDS = {
     *("6a3cb6115326644b", "06177649690fe13e", "b77ea6af79493551"),  # Windows
 }
 # Offsets of pointers: in a TensorImpl to a COM object, in that to the adapter's backend, and in that to the queue.
-_CORE, _BACKEND, _QUEUE = 0xB8, 0x10, 0x10
+_CORE = 0xB8
+_BACKEND = 0x10
+_QUEUE = 0x10
 _GET_BUFFER = 19  # That object's method for the resource that shaders use, with an offset and a size.
 
 
 @functools.cache
 def build() -> str:
+    """The start of the digest of torch-directml's binary."""
     import torch_directml_native
 
     return hashlib.sha256(Path(torch_directml_native.__file__).read_bytes()).hexdigest()[:16]

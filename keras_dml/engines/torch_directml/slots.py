@@ -29,11 +29,11 @@ OWN_OPERATORS = {
 _abandoned: list[list[Tensor]] = []
 
 
-class _Thread(threading.local):
+class _ReadBack(threading.local):
     made: list[Tensor] | None = None  # During a read-back, the CPU tensors that torch-directml has made.
 
 
-_thread = _Thread()
+_thread = _ReadBack()
 
 
 def register_primitive(op: OpOverload, entry: Callable[..., Any]) -> None:

@@ -40,7 +40,8 @@ def _writes(*ops: Op) -> Callable[[Writer], Writer]:
 
 def divide(b: Builder, name: str, left: str, right: str) -> str:
     """Division that cannot trap: by zero it gives all ones."""
-    type_, zero = type_of(left), b.op("icmp eq", right, 0)
+    type_ = type_of(left)
+    zero = b.op("icmp eq", right, 0)
     traps = zero
     if name.startswith("s"):
         overflow = b.op("and", b.op("icmp eq", right, -1), b.op("icmp eq", left, -(1 << BITS[type_] - 1)))
@@ -49,13 +50,13 @@ def divide(b: Builder, name: str, left: str, right: str) -> str:
 
 
 def divide_as_driver(b: Builder, name: str, left: str, right: str) -> str:
-    """Vulkan leaves a negative number's remainder undefined. If strict, the sign is ignored, as by NVIDIA's driver."""
+    """Integer division. If strict, a remainder ignores the sign, as on NVIDIA's driver: Vulkan leaves it undefined."""
     result = divide(b, name, left, right)
     return _if_strict(b, divide(b, "urem", left, right), result) if name == "srem" else result
 
 
 def quotient(b: Builder, left: str, right: str) -> str:
-    """Of floats or halves. If strict, it is a product with the reciprocal, which has their type."""
+    """The quotient of floats or halves. If strict, it is a product with the reciprocal, which has their type."""
     reciprocal = b.op("fdiv", f"{type_of(right)} 1.0", right)
     return _if_strict(b, b.op("fmul", left, reciprocal), b.op("fdiv", left, right))
 
@@ -87,8 +88,9 @@ def _intrinsic(b: Builder, op: Op, result: str, a: list[str]) -> str:
 
 @_writes(Op.COS, Op.SIN, Op.TAN, Op.ACOS, Op.ASIN, Op.ATAN, Op.COSH, Op.SINH, Op.TANH, Op.EXP2, Op.LOG2)
 def _transcendental(b: Builder, op: Op, result: str, a: list[str]) -> str:
-    """These opcodes have libm's names."""
-    name, x = f"{op.name.lower()}f", b.cast("fpext", a[0], "float")
+    """A call of the libm function that has the opcode's name."""
+    name = f"{op.name.lower()}f"
+    x = b.cast("fpext", a[0], "float")
     if b.ptx:
         name = f"llvm.nvvm.{_PTX_INSTRUCTIONS[op]}.approx.f" if op in _PTX_INSTRUCTIONS else f"__nv_{name}"
     elif op == Op.LOG2:  # libm looks at the bits, and misreads a denormal that the processor takes for zero
@@ -149,7 +151,7 @@ def _first_bit(b: Builder, op: Op, result: str, a: list[str]) -> str:
 
 @_writes(Op.IMUL, Op.UMUL)
 def _wide_product(b: Builder, op: Op, result: str, a: list[str]) -> str:
-    """The high word, then the low one."""
+    """A product of twice the width, as the high word and then the low one."""
     left, right = (b.cast("sext" if op == Op.IMUL else "zext", x, "i64") for x in a)
     wide = b.op("mul", left, right)
     return b.pack(result, [_to_i32(b, x) for x in (b.op("lshr", wide, 32), wide)])

@@ -15,7 +15,8 @@ class Backend:
     """Compiles for `target`, an x86-64 level or "ptx", and links with the C compiler `cc` if there is one."""
 
     def __init__(self, target: str, cc: list[str]) -> None:
-        self.ptx, self.cc = target == "ptx", cc
+        self.ptx = target == "ptx"
+        self.cc = cc
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         if self.ptx:
@@ -29,7 +30,8 @@ class Backend:
         """Write a shader's code to a file. It appears whole or not at all, so processes may share a cache."""
         source = self.translate(container)
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-            module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
+            module.triple = self.machine.triple
+            module.data_layout = str(self.machine.target_data)
             if "@__nv_" in source:
                 _link_libdevice(module, context)
             module.verify()
@@ -68,7 +70,8 @@ def _link_libdevice(module: llvm.ModuleRef, context: llvm.ContextRef) -> None:
     """CUDA's mathematical functions, made internal so that the unused ones are dropped."""
     path = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "nvvm/libdevice/libdevice.10.bc")
     library = llvm.parse_bitcode(path.read_bytes(), context)
-    library.triple, library.data_layout = module.triple, module.data_layout
+    library.triple = module.triple
+    library.data_layout = module.data_layout
     module.link_in(library)
     for function in module.functions:
         if function.name != "kernel" and not function.is_declaration:

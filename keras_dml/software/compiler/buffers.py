@@ -2,7 +2,7 @@
 
 from .arithmetic import divide
 from .builder import BITS, FLOAT_SUFFIX, Builder, buffer_pointer
-from .metadata import Buffer, integer
+from .metadata import ShaderBuffer, integer
 from .opcodes import BufferKind, Op
 
 # Each operation, and which of its operands must be known while it is written.
@@ -20,8 +20,8 @@ WRITES = {Op.BUFFER_STORE, Op.RAW_BUFFER_STORE, Op.ATOMIC_BINARY, Op.ATOMIC_COMP
 _ATOMICS = ["add", "and", "or", "xor", "min", "max", "umin", "umax", "xchg"]
 
 
-def write(b: Builder, op: Op, result: str, operands: list[str], type_: str, buffer: Buffer) -> str:
-    """One operation on components of `type_`."""
+def write(b: Builder, op: Op, result: str, operands: list[str], type_: str, buffer: ShaderBuffer) -> str:
+    """Write the body of one operation on a buffer's components of `type_`."""
     handle, *a = operands
     access = Access(b, b.call("%view", "view", "%thread %t", handle), type_, buffer)
     if op in READS:
@@ -44,10 +44,13 @@ def write(b: Builder, op: Op, result: str, operands: list[str], type_: str, buff
 
 
 class Access:
-    """A typed buffer's format is known only when the kernel runs, so prelude.ll moves its components as 32 bits."""
+    """An access to a buffer. A typed one's format is known only at run time, so its components move as 32 bits."""
 
-    def __init__(self, b: Builder, view: str, type_: str, buffer: Buffer) -> None:
-        self.b, self.view, self.type, self.buffer = b, view, type_, buffer
+    def __init__(self, b: Builder, view: str, type_: str, buffer: ShaderBuffer) -> None:
+        self.b = b
+        self.view = view
+        self.type = type_
+        self.buffer = buffer
         self.floating = type_ in FLOAT_SUFFIX
         self.wide = "float" if self.floating else "i32"
 
@@ -67,13 +70,15 @@ class Access:
         b.call("void", "store_typed", "%thread %t", self.view, index, f"i32 {k}", b.cast("bitcast", value, "i32"))
 
     def length(self) -> str:
-        """In bytes for a raw buffer, otherwise in elements."""
+        """The view's length: in bytes for a raw buffer, otherwise in elements."""
         size, element = (self.b.emit("i32", f"extractvalue {self.view}, {field}") for field in (1, 2))
         return size if self.buffer.kind == BufferKind.RAW else divide(self.b, "udiv", size, element)
 
     def address(self, index: str, offset: str, k: int, otherwise: str) -> str:
-        """Of component k, or of the global `otherwise` if that lies outside the view."""
-        b, size, pointer = self.b, BITS[self.type] // 8, buffer_pointer(self.b.ptx)
+        """The address of component k, or of the global `otherwise` if that lies outside the view."""
+        b = self.b
+        size = BITS[self.type] // 8
+        pointer = buffer_pointer(self.b.ptx)
         at = b.cast("zext", index, "i64")
         if self.buffer.kind == BufferKind.STRUCTURED:
             at = b.op("add", b.op("mul", at, self.buffer.stride), b.cast("zext", offset, "i64"))

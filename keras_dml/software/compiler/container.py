@@ -23,7 +23,7 @@ def read_bitcode(container: bytes) -> bytes:
 
 
 def _align_bytes_naturally(bitcode: bytes) -> bytes:
-    """LLVM refuses a data layout that aligns i8 to 32 bits. The text to replace can start at any bit."""
+    """Rewrite the data layout's alignment of i8, since LLVM refuses 32 bits. Its text can start at any bit."""
 
     def bits(text: str) -> str:  # each character is two VBR6 chunks; the stream is written last bit first
         return "".join(f"{ord(c) >> 5:06b}1{ord(c) & 31:05b}" for c in reversed(text))

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-_MAX_SHARED, _MAX_VIEWS = 32 << 10, 64
+_MAX_SHARED = 32 << 10
+_MAX_VIEWS = 64
 _UNBOUNDED = 1 << 31  # An array of views with no end reaches past this register.
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .opcodes import THREAD_COUNT_TAG, BufferKind, ComponentType
 
 
-class Buffer(NamedTuple):
+class ShaderBuffer(NamedTuple):
     kind: BufferKind
     stride: int  # of a structured buffer, otherwise 0
     signed: bool  # whether a typed buffer's elements are
@@ -25,17 +25,17 @@ class Metadata:
         self.registers = [range(integer(f[4]), integer(f[4]) + integer(f[5]) % 2**32) for f in declarations]
 
     def _fields(self, node: str) -> list[str]:
-        """Strings and array types are dropped, since they may hold commas."""
+        """A metadata node's fields, without strings and array types, which may hold commas."""
         return [] if node == "null" else re.sub(r'"[^"]*"|\[[^]]*\]', "", self._nodes[node]).split(", ")
 
-    def _buffer(self, fields: list[str]) -> Buffer:
+    def _buffer(self, fields: list[str]) -> ShaderBuffer:
         kind = BufferKind(integer(fields[6]))
         if kind == BufferKind.RAW:
-            return Buffer(kind, 0, False)
+            return ShaderBuffer(kind, 0, False)
         detail = integer(self._fields(fields[10])[1])
         if kind == BufferKind.STRUCTURED:
-            return Buffer(kind, detail, False)
-        return Buffer(kind, 0, detail in (ComponentType.I16, ComponentType.I32))
+            return ShaderBuffer(kind, detail, False)
+        return ShaderBuffer(kind, 0, detail in (ComponentType.I16, ComponentType.I32))
 
 
 def integer(constant: str) -> int:

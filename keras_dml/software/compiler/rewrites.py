@@ -5,7 +5,8 @@ import re
 _DEFINITION = re.compile(r"^ *(%[\w.]+) = (.*)$", re.M)
 _SELECT = re.compile(r"select (?:fast )?i1 (%\S+), (float|half) (\S+), \w+ ([^\s,]+)")
 _ORDER = re.compile(r"fcmp (?:fast )?[ou]([gl])[te] \w+ (\S+), ([^\s,]+)")
-_IS_TRUE, _FLAG = re.compile(r"icmp ne i32 (%\S+), 0\b"), re.compile(r"[sz]ext i1 (%\S+) to i32")
+_IS_TRUE = re.compile(r"icmp ne i32 (%\S+), 0\b")
+_FLAG = re.compile(r"[sz]ext i1 (%\S+) to i32")
 # The instructions of each way to float16 and back, from the last to the first: by casts, in DXIL, and in DXBC.
 _ROUND_TRIPS = [
     [re.compile(each.format(r"([^\s,)]+)")) for each in trip]
@@ -30,7 +31,8 @@ def rewrite(text: str) -> str:
         name, instruction = match.groups()
         if not (found := _as_extreme(instruction, definitions) or _without_round_trip(instruction, definitions)):
             return match[0]
-        (type_, other), stem = found, f"%choice.{name[1:]}"
+        (type_, other) = found
+        stem = f"%choice.{name[1:]}"
         return (
             f"  {stem}.own = {instruction}\n  {stem}.other = {other}\n"
             f"  {stem}.strict = call i1 @is_strict(%thread %t)\n"
@@ -41,7 +43,7 @@ def rewrite(text: str) -> str:
 
 
 def _as_extreme(instruction: str, definitions: dict[str, str]) -> tuple[str, str] | None:
-    """A select on a comparison of its own operands becomes a maximum or a minimum, which passes over NaN."""
+    """Rewrite a select on a comparison of its own operands as a maximum or a minimum, which passes over NaN."""
     if not (select := _SELECT.match(instruction)):
         return None
     condition, type_, yes, no = select.groups()
@@ -54,9 +56,10 @@ def _as_extreme(instruction: str, definitions: dict[str, str]) -> tuple[str, str
 
 
 def _without_round_trip(instruction: str, definitions: dict[str, str]) -> tuple[str, str] | None:
-    """A conversion to float16 and back is dropped, unless one of the two is marked precise."""
+    """Drop a conversion to float16 and back, unless one of the two is marked precise."""
     for trip in _ROUND_TRIPS:
-        step, source = instruction, ""
+        step = instruction
+        source = ""
         for pattern in trip:
             if "!dx.precise" in step or not (match := pattern.match(step)):
                 break

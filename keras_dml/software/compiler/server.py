@@ -31,7 +31,7 @@ def _compile(backend: Backend, container: bytes, output: Path) -> bool:
 
 
 def _receive(stream: BinaryIO) -> bytes:
-    """A message is its length in four bytes, then its bytes."""
+    """Read one message, which is its length in four bytes and then its bytes."""
     return _read(stream, int.from_bytes(_read(stream, 4), "little"))
 
 

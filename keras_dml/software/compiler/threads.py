@@ -66,7 +66,7 @@ class Traits:
 
 
 def waits_for_group(op: Op, operands: list[str]) -> bool:
-    """Other barriers only order memory."""
+    """Whether an operation is a barrier that waits for the whole group. Other barriers only order memory."""
     return op == Op.BARRIER and bool(integer(operands[0]) & SYNC_THREAD_GROUP)
 
 
@@ -93,9 +93,11 @@ def entry_point(b: Builder, group_size: list[int], traits: Traits, code: str) ->
     threads = math.prod(group_size)
     if b.ptx:
         group = [b.call("i32", f"llvm.nvvm.read.ptx.sreg.ctaid.{axis}") for axis in "xyz"]
-        flat, barrier = b.call("i32", "llvm.nvvm.read.ptx.sreg.tid.x"), "ptr null"
+        flat = b.call("i32", "llvm.nvvm.read.ptx.sreg.tid.x")
+        barrier = "ptr null"
     else:
-        group, barrier = ["i32 %x", "i32 %y", "i32 %z"], "ptr %barrier"
+        group = ["i32 %x", "i32 %y", "i32 %z"]
+        barrier = "ptr %barrier"
         backward = b.call("i1", "is_strict", b.pack("%thread", ["ptr %arguments"]))
         flat = b.select(backward, b.op("sub", f"i32 {threads - 1}", "%turn"), "i32 %turn")
     x, y, _ = group_size
@@ -108,7 +110,7 @@ def entry_point(b: Builder, group_size: list[int], traits: Traits, code: str) ->
 
 
 def _constant_row(b: Builder, row: str, type_: str) -> list[str]:
-    """The root constants are 16 rows of 128 bits."""
+    """Load one of the root constants' 16 rows of 128 bits."""
     per_row = 128 // BITS[type_]
     base = b.emit("ptr", "extractvalue %thread %t, 0")
     first = b.op("mul", b.op("and", row, 15), per_row)

@@ -37,7 +37,8 @@ def prelude(ptx: bool) -> str:
 
 class _Translation:
     def __init__(self, text: str, ptx: bool) -> None:
-        self.text, self.ptx = text, ptx
+        self.text = text
+        self.ptx = ptx
         self.metadata = Metadata(text)
         self.handles = {handle: (int(index), register) for handle, index, register in _HANDLE.findall(text)}
         self.function_names: dict[Hashable, str] = {}
@@ -52,12 +53,15 @@ class _Translation:
         text = _QUOTIENT.sub(self._replace_quotient, text)
         text = _CONVERSION.sub(self._replace_conversion, text)
         text = _TO_HALF.sub(self._replace_to_half, text)
-        types, code = _TYPE_DEFINITION.findall(text), _TYPE_DEFINITION.sub("", text)
+        types = _TYPE_DEFINITION.findall(text)
+        code = _TYPE_DEFINITION.sub("", text)
         entry = threads.entry_point(Builder(self.ptx, self.additions), self.metadata.group_size, self.traits, code)
         return "\n".join([*types, prelude(self.ptx), code, *self.additions.values(), entry])
 
     def _replace_call(self, match: re.Match[str]) -> str:
-        result, name, values = match[1], match[2], match[4].split(", ")[1:]
+        result = match[1]
+        name = match[2]
+        values = match[4].split(", ")[1:]
         try:
             op = Op(int(match[3]))
         except ValueError:

@@ -26,7 +26,8 @@ class _Moving:
     """A file of safetensors, or a slice of one. The tensors that it gives are moved."""
 
     def __init__(self, source: Any, device: Any) -> None:
-        self._source, self._device = source, device
+        self._source = source
+        self._device = device
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._source, name)
@@ -59,6 +60,5 @@ def _safe_open(original: Function, filename: Any, framework: str, device: Any = 
 
 
 with contextlib.suppress(ImportError):
-    patch(importlib.import_module("safetensors"), "safe_open", why="It knows a fixed list of devices.", aliases="*")(
-        _safe_open
-    )
+    _safetensors = importlib.import_module("safetensors")
+    patch(_safetensors, "safe_open", why="It knows a fixed list of devices.", aliases="*")(_safe_open)

@@ -7,12 +7,13 @@ Here they are saved as CPU tensors with an attribute that names their device, an
 As on the CPU, a view is saved with its whole buffer, and views of one buffer share one again when they are loaded.
 """
 
+import contextlib
 import copy
 import io
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -46,6 +47,17 @@ class _Saving(threading.local):
 
 _loading = _Loading()
 _saving = _Saving()
+
+
+@contextlib.contextmanager
+def _setting(state: threading.local, **values: object) -> Iterator[None]:
+    """A block in which some of a thread's state has other values."""
+    outer = {name: getattr(state, name) for name in values}
+    try:
+        vars(state).update(values)
+        yield
+    finally:
+        vars(state).update(outer)
 
 
 def register() -> None:
@@ -84,12 +96,8 @@ def _in_copy_of_buffer(tensor: Tensor, make_copy: Callable[[Tensor], Tensor], co
 
 @patch(torch.serialization, "_save", "_legacy_save", why="Views of one buffer must share a storage in the file.")
 def _save_sharing(original: Function, *args: Any, **kwargs: Any) -> Any:
-    outer = _saving.buffers
-    _saving.buffers = {}
-    try:
+    with _setting(_saving, buffers={}):
         return original(*args, **kwargs)
-    finally:
-        _saving.buffers = outer
 
 
 def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -115,7 +123,7 @@ def _save(original: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> No
 
 
 def _reduce_for_a_process(tensor: Tensor) -> Any:
-    """torch sends a tensor to another process by sharing its storage. An adapter's is sent as a copy."""
+    """Pickle a tensor for another process: an adapter's as a copy, since it has no storage to share."""
     if tensor.device.type != DEVICE_TYPE:
         return reductions.reduce_tensor(tensor)
     return pickle.loads, (pickle.dumps(tensor),)
@@ -136,7 +144,7 @@ def _set_state(original: Function, tensor: Any, state: Any) -> Any:
 
 
 def _returning_to(saved_from: str) -> torch.device | None:
-    """None leaves the tensor where torch has put it."""
+    """The device to which a saved tensor goes back, or None to leave it where torch has put it."""
     map_location = _loading.map_location
     if processes.is_worker or not isinstance(map_location, dict | None):
         return None
@@ -174,24 +182,17 @@ def _rebuild_tensor(original: Callable[..., Tensor], storage: Any, *args: Any) -
 
 @patch(torch.serialization, "_load", why="`map_location` outranks the adapter that a tensor was saved from.")
 def _load(original: Function, file: Any, map_location: Any, *args: Any, **kwargs: Any) -> Any:
-    outer, _loading.map_location = _loading.map_location, map_location
-    try:
+    with _setting(_loading, map_location=map_location):
         return original(file, map_location, *args, **kwargs)
-    finally:
-        _loading.map_location = outer
 
 
 @patch(torch.serialization, "_legacy_load", why="This format fills its storages after it has rebuilt the tensors.")
 def _legacy_load(original: Function, file: Any, map_location: Any, pickle_module: Any, **options: Any) -> Any:
     """Load on the CPU; then, if anything belongs on an adapter, go through the current format."""
-    outer = _loading.legacy, _loading.wants_adapter, _loading.map_location
-    _loading.legacy, _loading.wants_adapter, _loading.map_location = True, False, map_location
-    try:
+    with _setting(_loading, legacy=True, wants_adapter=False, map_location=map_location):
         loaded = original(file, map_location, pickle_module, **options)
         if not _loading.wants_adapter:
             return loaded
-    finally:
-        _loading.legacy, _loading.wants_adapter, _loading.map_location = outer
     buffer = io.BytesIO()
     torch.save(loaded, buffer)
     buffer.seek(0)

@@ -126,7 +126,7 @@ def _legacy_load(original: Function, f: Any, map_location: Any, pickle_module: A
 
 @patch(torch.serialization, "_is_torchscript_zip", why=_WHY)
 def _is_torchscript_zip(original: Function, zip_file: Any) -> bool:
-    """Only the frame of `torch.load` knows `weights_only`, which an environment variable can also set."""
+    """Refuse a TorchScript archive under `weights_only`, which only the frame of `torch.load` knows."""
     if not original(zip_file):
         return False
     frame: Any = sys._getframe()

@@ -39,7 +39,8 @@ class Storage:
     """The buffer that a tensor views, which it keeps alive."""
 
     def __init__(self, x: Tensor) -> None:
-        self._root, self.device = x.root if isinstance(x, OffsetView) else x, x.device
+        self._root = x.root if isinstance(x, OffsetView) else x
+        self.device = x.device
         if isinstance(x, HostTensor):
             host = x.host.untyped_storage()
             self._region = Region(host.data_ptr(), 0, host.size())
@@ -50,7 +51,7 @@ class Storage:
         return Address(*self._region[:2])
 
     def nbytes(self) -> int:
-        """Rounded up to a multiple of four."""
+        """The buffer's size, which is rounded up to a multiple of four bytes."""
         return self._region.size
 
     size = __len__ = nbytes

@@ -16,7 +16,7 @@ from keras_dml.runtime import native
 
 @patch(torch._functorch.vmap, "_flat_vmap", why="It refuses the hooks on saved tensors that recording sets.")
 def _flat_vmap(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Autograd works below the batching, on plain tensors, so the hooks do no harm."""
+    """Run `vmap` with the recording's hooks on. Autograd works below the batching, so they do no harm."""
     return (original.__wrapped__ if native.thread.tracer else original)(*args, **kwargs)
 
 

@@ -2,7 +2,7 @@
 
 from keras_dml.software.compiler.buffers import Access
 from keras_dml.software.compiler.builder import Builder
-from keras_dml.software.compiler.metadata import Buffer
+from keras_dml.software.compiler.metadata import ShaderBuffer
 from keras_dml.software.compiler.opcodes import BufferKind
 from keras_dml.software.compiler.threads import Traits
 
@@ -18,7 +18,7 @@ class Memory:
     def __init__(self, b: Builder, registers: Registers, traits: Traits) -> None:
         self.b, self.registers, self.traits = b, registers, traits
         self.declared: dict[tuple[Kind, int], range] = {}  # the registers of each buffer
-        self.buffers: dict[tuple[Kind, int], Buffer] = {}
+        self.buffers: dict[tuple[Kind, int], ShaderBuffer] = {}
         self.shared_sizes: dict[int, int] = {}
 
     def on_dcl_uav_typed(self, instruction: Instruction) -> None:
@@ -78,7 +78,7 @@ class Memory:
 
     def _declare(self, instruction: Instruction, kind: BufferKind, stride: int = 0) -> None:
         (operand,) = instruction.operands
-        self.buffers[operand.kind, operand.number] = Buffer(kind, stride, signed=False)
+        self.buffers[operand.kind, operand.number] = ShaderBuffer(kind, stride, signed=False)
         bounds = [number for number, _ in operand.indices[-2:]]
         self.declared[operand.kind, operand.number] = range(bounds[0], bounds[-1] + 1)
 
