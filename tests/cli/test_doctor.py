@@ -263,7 +263,7 @@ def test_the_patches_are_listed_without_an_adapter(run_python):
     code = "from keras_dml.cli import main; main(['doctor', '--patches', '--json']); main(['doctor', '--patches'])"
     text = run_python(code, {"KERAS_DML_DEVICE": None, "DML_VISIBLE_DEVICES": "-1"}).stdout
     listed, end = json.JSONDecoder().raw_decode(text)
-    assert {"torch.save", "torch.cuda.mem_get_info"} <= {each["target"] for each in listed}
+    assert {"torch.save", "torch.cuda.mem_get_info", "torch.Tensor.data_ptr"} <= {each["target"] for each in listed}
     assert all(each["why"] and f"  {each['target']}: {each['why']}" in text[end:] for each in listed)
 
 
