@@ -6,7 +6,7 @@ A private function that is patched is named at its patch instead, where `keras-d
 import datetime
 import functools
 import operator
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -135,8 +135,8 @@ def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tenso
 
 
 # Modules and TorchScript.
-own_parameters: Callable[[torch.nn.Module], MutableMapping[str, Tensor | None]] = operator.attrgetter("_parameters")
-own_buffers: Callable[[torch.nn.Module], MutableMapping[str, Tensor | None]] = operator.attrgetter("_buffers")
+own_parameters: Callable[[torch.nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 find_script_builtin = _builtins._find_builtin
 register_script_builtin = _builtins._register_builtin

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import keras_dml
+from keras_dml.engines.base import LOCK
 from keras_dml.keras_patches.training import logs
 from keras_dml.runtime import native
 from tests.training import assert_close, assert_equal, fit, on
@@ -38,7 +39,7 @@ def test_four_threads_predict_with_one_model(jit_compile):
 
 
 def thread_state():
-    held = (native.thread.tracer, native.LOCK._is_owned(), torch._C._len_torch_dispatch_stack())
+    held = (native.thread.tracer, LOCK._is_owned(), torch._C._len_torch_dispatch_stack())
     return held, torch.is_grad_enabled(), str(torch._C._dispatch_tls_local_exclude_set())
 
 

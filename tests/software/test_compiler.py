@@ -159,4 +159,4 @@ def test_a_shader_over_the_limits_is_refused(toolchain, monkeypatch, floats, vie
     shader = builder.Shader(1, [builder.View(FLOAT)] * views)
     shader.shared(FLOAT, floats)
     with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
-        Backend("x86-64", [])._translate(shader.finish())
+        Backend("x86-64", []).translate(shader.finish())
