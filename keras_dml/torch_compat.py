@@ -39,6 +39,8 @@ allows_numbers_as_tensors = _C._should_allow_numbers_as_tensors
 set_key_included = _C._dispatch_tls_set_dispatch_key_included
 schema: Callable[[OpOverload], torch.FunctionSchema] = operator.attrgetter("_schema")
 overload_name: Callable[[OpOverload], str] = operator.attrgetter("_overloadname")
+# A function that runs an operator's kernel at the key that it is given first. It is quicker to get than `kernel_at`.
+kernel_caller: Callable[[OpOverload], Callable[..., Any]] = operator.attrgetter("_op_dk")
 destroy_library = torch.library.Library._destroy
 
 

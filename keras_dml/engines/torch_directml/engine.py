@@ -88,7 +88,7 @@ class TorchDirectML(Engine):
 
     def execute(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
         with LOCK:
-            return torch_compat.kernel_at(op, _KEY)(*args, **kwargs)
+            return torch_compat.kernel_caller(op)(_KEY, *args, **kwargs)
 
     def is_lost(self, device: torch.device) -> bool:
         """Whether two numbers fail to come back, for another reason than that the adapter is full."""
