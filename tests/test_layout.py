@@ -35,9 +35,7 @@ IMPORTS = {name: imports(name, path.read_text(encoding="utf-8")) for name, path 
 
 def order():
     """The first column of the page's table, as names of modules."""
-    table = (
-        (ROOT / "docs/development/architecture.md").read_text(encoding="utf-8").split("## Layout")[1].split("\n## ")[0]
-    )
+    table = (ROOT / "docs/development/architecture.md").read_text(encoding="utf-8").split("## Layout")[1].split("\n## ")[0]
     entries = re.findall(r"`([\w/.]+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
     names = (entry.removesuffix(".py").strip("/").replace("/", ".") for entry in entries)
     return [f"keras_dml.{name}".removesuffix(".__init__") for name in names]
