@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import _keras_dml_hook
-from keras_dml import environment
+from keras_dml import engines, environment
 from keras_dml.engines.base import DEVICE_TYPE, DeviceError
 from keras_dml.runtime import adapters, choosing, processes, usage
 from keras_dml.runtime.adapters import VARIABLE
@@ -52,7 +52,8 @@ def use_device(device: choosing.Choice = "auto") -> torch.device:
         keras_is_imported = hasattr(sys.modules.get("keras"), "__version__")  # Not yet, inside `importing_keras`.
         if keras_is_imported:
             _check_keras()
-        _index, _chosen = _open(text), True
+        _index = _open(text)
+        _chosen = True
         _keras_dml_hook.device_is_chosen = True
         _guard_loading()
         os.environ["KERAS_BACKEND"] = "torch"
@@ -86,7 +87,7 @@ def to_device(model: Holder, device: choosing.Choice) -> Holder:
 def memory_stats(device: choosing.Choice | None = None) -> MemoryStats:
     """An adapter's bytes: "allocated" to tensors, "reserved" from the driver, this process's "budget", and "total".
 
-    The budget is the one from when the adapter was opened, which torch-directml keeps to. The default is the chosen
+    The budget is the one from when the adapter was opened, which the engine keeps to. The default is the chosen
     adapter. A figure that cannot be known is None, as all are for the CPU.
     """
     return usage.measure(_named_or_chosen(device))
@@ -100,10 +101,10 @@ def synchronize(device: choosing.Choice | None = None) -> None:
 
 
 def for_worker(setup: Callable[[], object]) -> dict[str, object]:
-    """What to add to a spawned worker's first message, so that it chooses this device and calls `setup`."""
+    """The entries for a spawned worker's first message that make it choose this device and call `setup`."""
     _obey_variable()
     choices = adapters.choices_for(_torch_device(_index))
-    return {f"keras_dml.{setup.__name__}": processes.Call(_set_up_worker, choices, setup)}
+    return {f"keras_dml.{setup.__name__}": processes.PickledCall(_set_up_worker, choices, setup)}
 
 
 def _set_up_worker(choices: list[str], setup: Callable[[], object]) -> None:
@@ -127,7 +128,7 @@ processes.on_becoming_worker.append(_load_data_on_cpu)
 
 @contextlib.contextmanager
 def importing_keras() -> Iterator[None]:
-    """The import hook runs `import keras` inside this, once a device is chosen or the variable is set."""
+    """The block in which the import hook runs `import keras`, once a device is chosen or the variable is set."""
     backend = environment.read("KERAS_BACKEND")
     if backend not in ("", "torch"):
         chooser = "keras_dml.use_device" if _chosen else VARIABLE
@@ -170,6 +171,7 @@ def _open(text: str) -> int | None:
             ops.install()
             audit.install()
             torch_patches.install()
+            engines.current().install()
             parallel.install()
             connect_device_module()
             patching.apply("keras_dml.device_module")
@@ -178,7 +180,7 @@ def _open(text: str) -> int | None:
 
 
 def _guard_loading() -> None:
-    """The one patch of torch that the CPU needs too."""
+    """Guard `torch.load`, which is the one patch of torch that the CPU needs too."""
     from keras_dml import patching
     from keras_dml.torch_patches.files import weights_only
 
@@ -188,7 +190,8 @@ def _guard_loading() -> None:
 def connect_device_module() -> None:
     from keras_dml.device_module import naming
 
-    naming.chosen, naming.choose = current_device, use_device
+    naming.chosen = current_device
+    naming.choose = use_device
 
 
 def _torch_device(index: int | None) -> torch.device:
@@ -208,7 +211,7 @@ def _check_keras() -> None:
 
 
 def _patch_keras() -> None:
-    """By name, since `keras.config.set_backend` has these modules imported anew."""
+    """Apply the patches to Keras. They are imported by name, since `keras.config.set_backend` imports them anew."""
     patches = importlib.import_module("keras_dml.keras_patches")
     importlib.import_module("keras_dml.parallel").install()
     patches.install("training", "models", "distribution", *(() if _opened_in is None else ("optimizers", "layers")))

@@ -8,14 +8,14 @@ import importlib
 import multiprocessing.spawn
 import threading
 
-from keras_dml import activation, patching
+from keras_dml import activation, patching, torch_compat
 
 _lock = threading.RLock()
 _scriptable: list[object] = []
 
 
 class Redirection:
-    """What `redirect_cuda` returns. At the end of a `with` block, it puts back the state from before the call."""
+    """The context manager that `redirect_cuda` returns. On exit it puts back the state from before the call."""
 
     def __init__(self, before: bool) -> None:
         self._before = before
@@ -54,16 +54,14 @@ def _prepare(original: patching.Function, name: str) -> dict[str, object]:
 
 
 def _install() -> None:
-    importlib.import_module("torch._dynamo")  # Optimizers import it, and it must keep the real torch.cuda's members.
+    importlib.import_module(torch_compat.DYNAMO)  # Optimizers import it, and it must keep the real torch.cuda.
     activation.connect_device_module()
-    builtins = importlib.import_module("torch.jit._builtins")
     try:
-        patching.load(__name__)
-        patching.apply(__name__)
+        patching.install(__name__)
     except BaseException:
         patching.undo(__name__)
         raise
     for each in patching.declared(__name__):  # TorchScript knows torch's functions by ids, which must never be reused.
-        if builtin := builtins._find_builtin(each.original):
-            builtins._register_builtin(each.new, builtin)
+        if builtin := torch_compat.find_script_builtin(each.original):
+            torch_compat.register_script_builtin(each.new, builtin)
             _scriptable.append(each.new)

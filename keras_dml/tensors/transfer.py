@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.runtime import adapters, errors, native
 from keras_dml.tensors import buffers, checks, constants, dtypes, memory, sharing, wrappers
 from keras_dml.tensors.wrappers import HostTensor, OffsetView
@@ -11,7 +12,7 @@ _opened: dict[torch.device, torch.device] = {}
 
 
 def checked(device: torch.device) -> torch.device:
-    """The device with its index. torch-directml segfaults on one that does not exist."""
+    """The device with its index, once it is known to exist. An engine may segfault on any other."""
     if device not in _opened:
         _opened[device] = adapters.device(device.index or 0)
     return _opened[device]
@@ -22,7 +23,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
     if host.layout is not torch.strided:
         raise TypeError(f"DirectML cannot hold {host.layout} tensors. Call to_dense(), or keep this one on the CPU.")
     device = checked(device)
-    if host._is_zerotensor():  # It has no memory to read.
+    if torch_compat.is_zero_tensor(host):  # It has no memory to read.
         host = torch.zeros(host.shape, dtype=host.dtype, device="cpu")
     dtype = dtypes.stored(host.dtype, device)
     if dtype not in dtypes.HELD:
@@ -34,7 +35,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
 
 
 def download(x: Tensor) -> Tensor:
-    """A CPU tensor with x's values. For a `HostTensor` tensor it is the data itself, not a copy."""
+    """A CPU tensor with x's values. For a `HostTensor` it is the data itself, not a copy."""
     if isinstance(x, HostTensor):
         x.refresh()
         return x.host

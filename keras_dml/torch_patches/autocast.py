@@ -20,16 +20,15 @@ from keras_dml.torch_patches import autocast_policies
 # Gives the dtype for a call's floating inputs, or None to leave them.
 Policy = Callable[[OpOverload, tuple, dict], torch.dtype | None]
 _CASTABLE = (torch.float16, torch.float32)
-_libraries: list[torch.library.Library] = []
 
 
-class _Thread(threading.local):
+class _CastCache(threading.local):
     def __init__(self) -> None:
         # Until the outermost region ends: a weight, its version, and its float16 copy, by the weight's id.
         self.weights: dict[int, tuple[Tensor, int, Tensor]] = {}
 
 
-_thread = _Thread()
+_thread = _CastCache()
 
 
 @patch(torch, "clear_autocast_cache", why="The float16 copies of an adapter's weights are kept here.")
@@ -47,7 +46,7 @@ def _is_castable(x: Any) -> bool:
 
 
 def _cast(dtype: torch.dtype, x: Any) -> Any:
-    """A weight is cast once, however often it is used. Unlike on CUDA, a change or `no_grad` leaves no stale copy."""
+    """Cast a floating input. A weight is cast once, and unlike on CUDA a change or `no_grad` leaves no stale copy."""
     if not _is_castable(x) or x.dtype is dtype:
         return x
     is_weight = dtype is torch.float16 and x.requires_grad and x.is_leaf and not x.is_inference()
@@ -119,7 +118,6 @@ def register() -> None:
         for name in names.split():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(native.aten, packet), overload or "default")
-            _libraries.append(registry.register(op, _kernel(op, policy), "AutocastPrivateUse1"))
-    _libraries.append(vision := torch.library.Library("torchvision", "IMPL"))  # It need not have been imported.
+            registry.register(op, _kernel(op, policy), "AutocastPrivateUse1")
     for name in autocast_policies.TORCHVISION.split():
-        vision.impl(name, _vision_kernel(name), "AutocastPrivateUse1")
+        registry.register(f"torchvision::{name}", _vision_kernel(name), "AutocastPrivateUse1")

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from keras_dml import software
-from keras_dml.software import build, settings, wine
+from keras_dml.software import build, settings
+from tests.software.windows import install
 
 REFUSAL = """
 try:
@@ -108,7 +109,7 @@ def test_windows_provides_directx():
         software.load()
 
 
-@pytest.mark.parametrize("value", ["-1", "17", "two", "1.5", "0x2", "\N{ARABIC-INDIC DIGIT TWO}"])
+@pytest.mark.parametrize("value", ["-1", '"17"', "17", "two", "1.5", "0x2", "\N{ARABIC-INDIC DIGIT TWO}"])
 def test_bad_settings(monkeypatch, value):
     monkeypatch.setenv("SOFTDML_ADAPTERS", value)
     with pytest.raises(RuntimeError, match=r"SOFTDML_ADAPTERS .* from 0 to 16"):
@@ -127,7 +128,11 @@ def test_the_cache_follows_xdg_unless_it_is_set(toolchain, monkeypatch, tmp_path
     assert build.cache_folder() == tmp_path / "mine"
 
 
-@pytest.mark.parametrize(("system", "compiler"), [("linux", "cc"), ("windows", wine.COMPILER)])
+@pytest.mark.parametrize(
+    ("system", "compiler"),
+    [(build.NATIVE / "platform/linux.c", "cc"), (install.PLATFORM, install.COMPILER)],
+    ids=["linux", "windows"],
+)
 def test_the_sources_compile_without_warnings(toolchain, system, compiler):
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from . import dxbc
-from .container import read_bitcode, read_part
+from .container import read_bitcode
 from .translate import translate
 
 
@@ -16,7 +15,8 @@ class Backend:
     """Compiles for `target`, an x86-64 level or "ptx", and links with the C compiler `cc` if there is one."""
 
     def __init__(self, target: str, cc: list[str]) -> None:
-        self.ptx, self.cc = target == "ptx", cc
+        self.ptx = target == "ptx"
+        self.cc = cc
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         if self.ptx:
@@ -27,10 +27,11 @@ class Backend:
             self.machine = host.create_target_machine(cpu=target, opt=2, reloc="pic", codemodel="small")
 
     def compile(self, container: bytes, output: Path) -> None:
-        """The output appears whole or not at all, so processes may share a cache."""
-        source = self._translate(container)
+        """Write a shader's code to a file. It appears whole or not at all, so processes may share a cache."""
+        source = self.translate(container)
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-            module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
+            module.triple = self.machine.triple
+            module.data_layout = str(self.machine.target_data)
             if "@__nv_" in source:
                 _link_libdevice(module, context)
             module.verify()
@@ -43,9 +44,8 @@ class Backend:
             file.write_bytes(code)
             os.replace(self._link(file) if self.cc and not self.ptx else file, output)
 
-    def _translate(self, container: bytes) -> str:
-        if bytecode := read_part(container, b"SHEX"):
-            return dxbc.translate(bytecode)
+    def translate(self, container: bytes) -> str:
+        """A shader as LLVM assembly for the target."""
         # A context renames a type whose name it has seen, so each parse gets its own.
         with llvm.create_context() as context, llvm.parse_bitcode(read_bitcode(container), context) as shader:
             return translate(str(shader), self.ptx)
@@ -70,7 +70,8 @@ def _link_libdevice(module: llvm.ModuleRef, context: llvm.ContextRef) -> None:
     """CUDA's mathematical functions, made internal so that the unused ones are dropped."""
     path = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "nvvm/libdevice/libdevice.10.bc")
     library = llvm.parse_bitcode(path.read_bytes(), context)
-    library.triple, library.data_layout = module.triple, module.data_layout
+    library.triple = module.triple
+    library.data_layout = module.data_layout
     module.link_in(library)
     for function in module.functions:
         if function.name != "kernel" and not function.is_declaration:
