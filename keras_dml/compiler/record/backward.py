@@ -52,7 +52,7 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
         return "its argument is computed from its own weights"
     if any(id(x) in earlier or x.grad_fn in history for x in inputs):
         return "one of its arguments is computed from another"
-    if any(x._backward_hooks for x in parameters):
+    if any(map(torch_compat.gradient_hooks, parameters)):
         return "its weights have hooks"
     if sum({x.buffer: x.buffer.bytes for each in graph.instructions for x in each.writes}.values()) > 8 * MOST_KEPT:
         return TOO_LARGE

@@ -17,7 +17,8 @@ _UNSEEN = frozenset({"root", "fetch_root", "_keras_logits"})
 
 def is_plain(x: Tensor) -> bool:
     """Whether a tensor has no class, attribute or hook of its own."""
-    if type(x) not in (Tensor, OffsetView) or x.retains_grad or x._backward_hooks or x._post_accumulate_grad_hooks:
+    has_hooks = torch_compat.gradient_hooks(x) or torch_compat.accumulation_hooks(x)
+    if type(x) not in (Tensor, OffsetView) or x.retains_grad or has_hooks:
         return False
     return all(name in _UNSEEN or (name == "_keras_mask" and value is None) for name, value in vars(x).items())
 

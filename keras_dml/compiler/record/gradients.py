@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from keras_dml import patching, torch_compat
@@ -103,14 +102,14 @@ class GradientLog:
         self._tape = weakref.proxy(tape)  # A cycle would keep the step's state alive until the next collection.
         self._uses: dict[int, _Use] = {}
         self._replaced: set[int] = set()
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = torch_compat.next_node_number()
         self._spent: set[int] = set()  # The nodes whose saved tensors a backward pass has freed.
         self._spent_leaves: set[int] = set()  # Those that such a pass has led to.
         self._frees = False
         self.is_over = False  # Whether the step has returned.
 
     def _is_new(self, node: Any) -> bool:
-        return self._first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr()
+        return self._first_node <= torch_compat.node_number(node) < torch_compat.next_node_number()
 
     def use(self, x: Tensor, replaces: bool) -> None:
         if not self._tape.outlives(x):
@@ -148,12 +147,12 @@ class GradientLog:
     def unpacking(self) -> None:
         node: Any = torch_compat.current_autograd_node()
         if self._frees and node is not None:
-            self._spent.add(node._sequence_nr())
+            self._spent.add(torch_compat.node_number(node))
 
     def is_spent(self, x: Tensor) -> bool:
         """Whether the step's own backward pass has freed part of x's graph, and has led to all of its leaves."""
         nodes = nodes_from([x])
-        is_freed = any(node._sequence_nr() in self._spent for node in nodes)
+        is_freed = any(torch_compat.node_number(node) in self._spent for node in nodes)
         return is_freed and self._spent_leaves.issuperset(map(id, leaves_of(nodes)))
 
     def needed(self) -> list[tuple[Tensor, bool]]:
