@@ -1,4 +1,4 @@
-"""Checks the manual against the package.
+"""Checks the user's manual and the contributors' pages against the package.
 
 The python blocks of each page run top to bottom, in a process that has the adapter under test chosen.
 A block after the line `<!-- downloads -->` needs a pretrained model, and runs only with --full.
@@ -16,8 +16,12 @@ from keras_dml import cli
 from tests.scripts import run_script
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _BLOCK = re.compile(r"^(<!-- downloads -->\n)?```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def code_of(text, downloads):
@@ -33,9 +37,9 @@ def programs():
     for page in PAGES:
         quick, whole = (code_of(page.read_text(encoding="utf-8"), downloads) for downloads in (False, True))
         if quick:
-            yield pytest.param(quick, id=page.name)
+            yield pytest.param(quick, id=name_of(page))
         if whole != quick:
-            yield pytest.param(whole, id=f"{page.name}-downloads", marks=pytest.mark.full)
+            yield pytest.param(whole, id=f"{name_of(page)}-downloads", marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize("code", list(programs()))
@@ -70,14 +74,41 @@ def written(parameter):
     return str(parameter.replace(annotation=parameter.empty)).replace("'", '"')
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_to_files_and_headings(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
-        file = page.parent / target if target else page
-        assert file.exists(), target
+    for file, anchor in links(page):
+        assert file.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", prose(file), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], file
+
+
+@pytest.mark.parametrize(("index", "folder"), [("README.md", "docs"), ("docs/development/README.md", "docs/development")])
+def test_an_index_lists_every_page(index, folder):
+    listed = {file for file, _ in links(ROOT / index)}
+    assert {page.resolve() for page in (ROOT / folder).glob("*.md") if page != ROOT / index} <= listed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_paths_on_a_page_exist(page):
+    paths = re.findall(r"[` ]((?:keras_dml|tests|examples|benchmarks|\.ci|\.github)/[\w./-]*)", prose(page))
+    assert [path for path in paths if not (ROOT / path.rstrip(".")).exists()] == []
+
+
+def test_the_pages_name_only_settings_that_are_read():
+    sources = [*ROOT.glob("keras_dml/**/*.py"), *ROOT.glob("keras_dml/**/*.[ch]")]
+    assert settings_in(PAGES) - settings_in(sources) == set()
+
+
+def settings_in(files):
+    text = "".join(file.read_text(encoding="utf-8") for file in files)
+    return set(re.findall(r"\b(?:KERAS_DML|SOFTDML)_[A-Z0-9_]+", text))
+
+
+def links(page):
+    """The file and the anchor of each link that stays in the repository."""
+    found = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page))
+    return [((page.parent / target if target else page).resolve(), anchor) for target, anchor in found]
 
 
 def prose(page):
