@@ -83,7 +83,9 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], file
 
 
-@pytest.mark.parametrize(("index", "folder"), [("README.md", "docs"), ("docs/development/README.md", "docs/development")])
+@pytest.mark.parametrize(
+    ("index", "folder"), [("README.md", "docs"), ("docs/development/README.md", "docs/development")]
+)
 def test_an_index_lists_every_page(index, folder):
     listed = {file for file, _ in links(ROOT / index)}
     assert {page.resolve() for page in (ROOT / folder).glob("*.md") if page != ROOT / index} <= listed
