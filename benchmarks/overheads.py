@@ -80,7 +80,7 @@ def fusing(blocks: int) -> float:
     """The seconds that it takes to make a fused list of a residual network's step, with only the shaders cached."""
     import keras
 
-    from keras_dml.executors.command_list.executor import FusedList
+    from keras_dml.executors.tiers import FUSED_LIST
 
     x = inputs = keras.Input((16, 16, 8))
     for _ in range(blocks):
@@ -90,7 +90,8 @@ def fusing(blocks: int) -> float:
     model.compile("adam", "mse")
     model.fit(images, images, batch_size=3, verbose=0)
     (entry,) = model.train_function._recordings._entries.values()
-    return min(seconds(FusedList, entry.recording.executable._graph, lambda *_: None) for _ in range(3))
+    tier = FUSED_LIST.choosing(lambda site: None)
+    return min(seconds(tier.build, entry.recording.executable._graph) for _ in range(3))
 
 
 def main() -> None:

@@ -60,7 +60,6 @@ class Primitive:
         BY_NAME[self.name] = self
         if self.kernel:
             BY_KERNEL[self.kernel] = self
-            native.PRIMITIVES.add(self.kernel)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracer = native.thread.tracer

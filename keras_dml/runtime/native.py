@@ -22,7 +22,6 @@ aten: Any = torch.ops.aten
 Key = torch_compat.DispatchKey
 DML = Key.PrivateUse1
 _WIDE = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-PRIMITIVES: set[OpOverload] = set()
 Runner = Callable[[OpOverload, tuple, dict], Any]
 watched: dict[OpOverload, Runner] = {}  # What runs the primitives for which the driver is not taken on trust.
 
@@ -65,17 +64,6 @@ def run_kernel(op: OpOverload, args: tuple, kwargs: dict) -> Any:
         return engines.current().execute(op, args, kwargs)
     except hresults.ERRORS as error:
         return recovery.execute(op, args, kwargs, error)
-
-
-def primitive(op: OpOverload) -> Callable[..., Any]:
-    """A function that runs torch-directml's kernel. Its operands must be plain tensors on one adapter."""
-    PRIMITIVES.add(op)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        tracer = thread.tracer
-        return execute(op, args, kwargs) if tracer is None else tracer.run(op, args, kwargs)
-
-    return run
 
 
 class unrecorded:

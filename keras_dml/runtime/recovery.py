@@ -1,6 +1,5 @@
 """Recovers from a failed native call: memory is reclaimed for another try, and a lost adapter is left alone."""
 
-import contextlib
 import functools
 import gc
 import itertools
@@ -18,11 +17,6 @@ from keras_dml.torch_compat import OpOverload
 # locked, or after a fork.
 lost: dict[torch.device, Callable[[], Exception]] = {}
 reclaimers: dict[torch.device, Callable[[], None]] = {}  # Each frees memory that is kept only for speed.
-
-
-def reading() -> contextlib.AbstractContextManager[None]:
-    """A block to put around a read-back, which makes its failure harmless."""
-    return engines.current().reading()
 
 
 def refuse_if_lost(devices: Iterable[torch.device | None], op: OpOverload | str, args: Sequence[Any] = ()) -> None:

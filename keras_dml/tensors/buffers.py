@@ -55,7 +55,7 @@ def require_fit(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 def _reaches(count: int, size: int, device: torch.device) -> bool:
     """Whether two numbers come back from the ends of a view. The tensor then reuses the buffer, which has its size."""
     sent = torch.tensor([1, 2], dtype=torch.uint8, device="cpu")
-    with native.raw_mode(), recovery.reading():
+    with native.raw_mode(), engines.current().reading():
         source, target, whole = (movement.empty((n,), (1,), dtype=sent.dtype, device=device) for n in (2, 2, size))
         ends = restride(whole, (2,), (count - 1,))
         movement.copy(sent, source)

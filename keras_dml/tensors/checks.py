@@ -18,14 +18,12 @@ import torch
 from torch import Tensor
 
 from keras_dml import weak
+from keras_dml.primitives import pointwise, reduction
 from keras_dml.runtime import native, recovery
 from keras_dml.tensors import buffers, constants, memory, wrappers
 
 Result = TypeVar("Result")
 _problems: dict[int, str] = {}
-_equal = native.primitive(native.aten.eq.Tensor_out)
-_where = native.primitive(native.aten.where.self)
-_amax = native.primitive(native.aten.amax.out)
 
 
 class _Ledger:
@@ -99,8 +97,8 @@ def require(condition: Tensor, problem: str) -> None:
     begin(device)
     code = constants.scalar(_code(problem), torch.int32, device)
     flat = buffers.restride(memory.dense(wrappers.plain(condition)), size, (1,))
-    codes = _where(flat, buffers.restride(own, size, (0,)), buffers.restride(code, size, (0,)))
-    _amax(codes, [0], True, out=buffers.restride(own, (1,), (1,)))
+    codes = pointwise.where(flat, buffers.restride(own, size, (0,)), buffers.restride(code, size, (0,)))
+    reduction.amax(codes, [0], True, out=buffers.restride(own, (1,), (1,)))
     settle_if_due(device)
 
 
@@ -122,7 +120,7 @@ def any_pending() -> bool:
 def all_passed(device: torch.device) -> Tensor:
     """A bool scalar on the device: whether this thread's status is zero."""
     result = buffers.empty((1,), torch.bool, device)
-    _equal(buffers.restride(status(device), (1,), (1,)), constants.iota(1, device), out=result)
+    pointwise.eq(buffers.restride(status(device), (1,), (1,)), constants.iota(1, device), out=result)
     return buffers.restride(result, (), ())
 
 

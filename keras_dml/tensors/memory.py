@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from keras_dml import layout, torch_compat
+from keras_dml import engines, layout, torch_compat
 from keras_dml.primitives import movement, pointwise
 from keras_dml.primitives.base import TensorView, expanded
-from keras_dml.runtime import native, recovery
+from keras_dml.runtime import native
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, constants
 from keras_dml.tensors.buffers import restride
@@ -152,7 +152,7 @@ def fetch(x: Tensor) -> Tensor:
     # torch-directml reads a view's whole buffer.
     x = clone(x) if torch_compat.base_of(x).numel() > 2 * count + 1024 else dense(x)
     host = torch.empty(0, dtype=x.dtype, device="cpu")
-    with recovery.reading():
+    with engines.current().reading():
         host = native.execute(aten._copy_from.default, (restride(x, (count,), (1,)), host), {})  # It makes its own.
     if host.untyped_storage().nbytes() > count * x.element_size():
         host = host.clone()

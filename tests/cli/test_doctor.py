@@ -24,8 +24,9 @@ from keras_dml.cli.doctor import (
 )
 from keras_dml.cli.doctor.findings import Diagnosis, Examination, Finding
 from keras_dml.d3d12 import dxcore
+from keras_dml.executors.interpreter import Interpreter
 from keras_dml.executors.validation import self_test
-from keras_dml.runtime import bindings, errors, native
+from keras_dml.runtime import errors, native
 from keras_dml.runtime.native import aten
 from tests.runtime.faulty import BROKEN_TILES, FIRST_IS_BROKEN, needs_tiles
 
@@ -109,19 +110,16 @@ def fault(monkeypatch):
     monkeypatch.setenv("KERAS_DML_EXECUTOR", "python")  # A list does not go through torch-directml's kernels.
 
     def install(target, change, eager=True):
-        execute, caller = native.execute, bindings.caller
+        execute, interpret = native.execute, Interpreter.__init__
 
-        def faulty(*args, **kwargs):
-            return change(lambda op, *args, **kwargs: caller(op)(*args, **kwargs), *args, **kwargs)
-
-        def faulty_execute(op, args, kwargs):
+        def faulty(op, args, kwargs):
             if op is not target:
                 return execute(op, args, kwargs)
             return change(lambda op, *args, **kwargs: execute(op, args, kwargs), *args, **kwargs)
 
-        monkeypatch.setattr(bindings, "caller", lambda op: faulty if op is target else caller(op))
+        monkeypatch.setattr(Interpreter, "__init__", lambda self, graph: interpret(self, graph, faulty))
         if eager:
-            monkeypatch.setattr(native, "execute", faulty_execute)
+            monkeypatch.setattr(native, "execute", faulty)
 
     return install
 

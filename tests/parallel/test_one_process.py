@@ -9,8 +9,7 @@ import torch
 import keras_dml
 from keras_dml import cli, reporting
 from keras_dml.compiler.record.recording import record
-from keras_dml.executors import tiered
-from keras_dml.executors.command_list.executor import CommandList, FusedList
+from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.parallel import buckets, job, launching
 from keras_dml.runtime import adapters
 
@@ -25,8 +24,8 @@ def group():
 
 
 @pytest.mark.unpoisoned
-@pytest.mark.parametrize("kind", [CommandList, FusedList])
-def test_buckets_leave_while_the_backward_pass_goes_on(kind, device, group, monkeypatch):
+@pytest.mark.parametrize("tier", [COMMAND_LIST, FUSED_LIST], ids=lambda tier: tier.name)
+def test_buckets_leave_while_the_backward_pass_goes_on(tier, device, group, monkeypatch):
     monkeypatch.setattr(buckets, "_BUCKET", 200 * 200)
     weights = [(torch.randn(200, 200) / 14).to(device).requires_grad_() for _ in range(4)]
     exchange, share = buckets.Buckets(weights, ""), torch.tensor(0.5).to(device)
@@ -39,7 +38,7 @@ def test_buckets_leave_while_the_backward_pass_goes_on(kind, device, group, monk
         return [each + 0 for each in exchange.summed([weight.grad for weight in weights], share)]
 
     batches = torch.randn(2, 200, 200).to(device)
-    recording = record(step, [batches[0].clone()], weights).finish(lambda graph: tiered.compile(graph, kind))
+    recording = record(step, [batches[0].clone()], weights).finish(tier.build)
     names = [each.name for each in recording.executable.graph.instructions if each.name in ("mm", "send", "receive")]
     assert names[4:] == [*["mm", "send", "mm"] * 3, "mm", "send", *["receive"] * 4]
     found = recording([batches[1].clone()])

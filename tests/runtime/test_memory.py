@@ -1,5 +1,7 @@
 """Running out of memory, and the figures."""
 
+import gc
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ MIB = 1 << 20
 
 
 def test_the_figures_follow_the_tensors(device):
+    gc.collect()  # Or earlier tests' tensors may be freed meanwhile.
     keras_dml.synchronize()
     before = keras_dml.memory_stats()
     if before["allocated"] is None:

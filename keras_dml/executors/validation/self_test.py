@@ -22,7 +22,7 @@ from keras_dml.d3d12 import Refused
 from keras_dml.executors.interpreter import Interpreter
 from keras_dml.executors.tiers import COMMAND_LIST, PYTHON, Tier
 from keras_dml.executors.validation import audit, meta_commands, verdicts
-from keras_dml.runtime import adapters
+from keras_dml.runtime import adapters, processes
 
 _KIND = "self-tests"
 _TIMEOUT = 300
@@ -90,20 +90,10 @@ def _python() -> str | None:
 def _in_child(device: torch.device, tier: Tier) -> _Verdict:
     if not (python := _python()):
         return _Verdict("their self-test needs a Python to start, which a frozen application or a host lacks", 0)
-    choices = adapters.choices_for(device)
-    variables = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
-    variables[meta_commands.VARIABLE] = str(int(meta_commands.are_allowed(device)))
+    arguments = [os.pathsep.join(map(str, sys.path)), tier.name, *adapters.choices_for(device)]
+    variables = {**dict.fromkeys(_NOT_PASSED_ON), meta_commands.VARIABLE: str(int(meta_commands.are_allowed(device)))}
     try:
-        done = subprocess.run(
-            [python, "-c", _CHILD, os.pathsep.join(map(str, sys.path)), tier.name, *choices],
-            env={**variables, "PYTHONIOENCODING": "utf-8"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=_TIMEOUT,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
+        done = processes.run_python(_CHILD, arguments, variables, _TIMEOUT, python)
     except subprocess.TimeoutExpired:  # Sleep or a virus scan can do that, and so can a driver that hangs each time.
         return _Verdict(f"their self-test gave no answer in {_TIMEOUT} s", _HOUR, is_certain=False)
     except OSError as error:
