@@ -105,3 +105,8 @@ make_wrapper_subclass = _Tensor._make_wrapper_subclass
 set_conj = _C._set_conj
 swap_impl = _C._swap_tensor_impl
 impl_address: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any]:
+    """torch's own formula for an operator, in Python and in terms of other operators."""
+    return torch._decomp.decomposition_table[op]

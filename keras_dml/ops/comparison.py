@@ -106,8 +106,6 @@ def _testing(run: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 
 isnan = kernel(aten.isnan.default)(_testing(pointwise.isnan))
 isinf = kernel(aten.isinf.default)(_testing(pointwise.isinf))
-kernel(aten.isposinf.default, note="A comparison.")(lambda x: isinf(x) & (x > 0))
-kernel(aten.isneginf.default, note="A comparison.")(lambda x: isinf(x) & (x < 0))
 
 
 @kernel(aten.where.self)

@@ -1,5 +1,6 @@
 """Operators that are written in others, so that they and their gradients stay on the device."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from keras_dml import layout
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops.elementwise import FLOATS
+from keras_dml.ops.elementwise import FLOATS, in_float32
 from keras_dml.ops.indexing import take
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
@@ -119,3 +120,25 @@ def isin(x: Tensor, among: Any, *, assume_unique: bool = False, invert: bool = F
     for part in among.reshape(-1).split(max(_MAX_COMPARISONS // x.numel(), 1)):
         found = found | (x[..., None] == part).any(-1)
     return ~found if invert else found
+
+
+@kernel(aten.sinc.default)
+@functools.partial(in_float32, promoting=True)
+def sinc(x: Tensor) -> Tensor:
+    """A series near 0. There torch's decomposition would divide the error of a GPU's sine by a tiny angle."""
+    angle = x * math.pi
+    square = angle * angle
+    series = (((square * (1 / 362880) - 1 / 5040) * square + 1 / 120) * square - 1 / 6) * square + 1
+    return torch.where(square < 1, series, angle.sin() / angle)
+
+
+@kernel(aten.linalg_cross.default)
+def cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+    """Products of rotations. torch's decomposition takes hundreds of dispatches, for remainders of int64."""
+    if a.dtype is not b.dtype or a.dtype is torch.bool or a.dim() != b.dim() or not a.dim():
+        raise Unsupported("the dtypes or the ranks do not suit it")
+    if a.size(dim) != 3 or b.size(dim) != 3:
+        raise Unsupported("the vectors do not have three elements")
+    if a.dtype is torch.float16:
+        return in_float32(cross)(a, b, dim)
+    return (a * b.roll(-1, dim) - a.roll(-1, dim) * b).roll(-1, dim)

@@ -1,23 +1,29 @@
-"""Max and average pooling. A volume is pooled plane by plane, and then along its depth."""
+"""Max and average pooling. A volume is pooled plane by plane, and then along its depth.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+DirectML's pooling is wrong with dilation or a window that overhangs, and has no divisor. Those go to `axis_pooling`.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from keras_dml.dispatch.registry import kernel
+from keras_dml.ops import axis_pooling, windows
 from keras_dml.ops.elementwise import cast, in_float32
-from keras_dml.ops.indexing import pick, take
+from keras_dml.ops.indexing import cropped, pick, take
+from keras_dml.ops.windows import Ints, Slide
 from keras_dml.primitives import pools
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, memory
-
-Ints = Sequence[int]
+from keras_dml.torch_compat import OpOverloadPacket
 
 
 class Pool(NamedTuple):
+    """A window that DirectML can slide."""
+
     size: list[int]
     stride: list[int]
     padding: list[int]
@@ -34,20 +40,23 @@ class Pool(NamedTuple):
         return Pool([self.size[0], 1], [self.stride[0], 1], [self.padding[0], 0])
 
 
-def _pool(x: Tensor, rank: int, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Pool:
-    pool = Pool(*(list(each) * rank if len(each) == 1 else list(each) for each in (size, stride or size, padding)))
-    if (
-        x.dim() not in (rank + 1, rank + 2)
-        or any(len(each) != rank for each in pool)
-        or min(pool.size + pool.stride) < 1
-    ):
+def _slides(x: Tensor, rank: int, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool) -> list[Slide]:
+    if x.dim() not in (rank + 1, rank + 2):
         raise Unsupported("the window does not suit the input")
-    if min(pool.output(x)) < 1 or any(not 0 <= pad <= n // 2 for pad, n in zip(pool.padding, pool.size, strict=True)):
-        raise Unsupported("the window does not suit the input")
-    ragged = any((n + 2 * pad - width) % step for n, width, step, pad in zip(x.shape[-rank:], *pool, strict=True))
-    if (ceil_mode and ragged) or set(dilation) != {1}:
-        raise Unsupported("DirectML's pooling is wrong with ceil_mode or dilation")
-    return pool
+    options = size, stride or size, padding, dilation
+    size, stride, padding, dilation = (list(each) * rank if len(each) == 1 else each for each in options)
+    slides = windows.slides(x.shape[-rank:], size, stride, padding, dilation, ceil)
+    if any(slide.padding > slide.size // 2 for slide in slides):
+        raise Unsupported("the padding is more than half of the window")
+    return slides
+
+
+def _is_native(slides: list[Slide]) -> bool:
+    return all(slide.dilation == 1 and not slide.overhang for slide in slides)
+
+
+def _pool(slides: list[Slide]) -> Pool:
+    return Pool([each.size for each in slides], [each.stride for each in slides], [each.padding for each in slides])
 
 
 def _images(x: Tensor) -> Tensor:
@@ -73,13 +82,12 @@ def _averaged(x: Tensor, pool: Pool, with_padding: bool) -> Tensor:
     return result
 
 
-def _spread(grad: Tensor, x: Tensor, pool: Pool, with_padding: bool) -> Tensor:
-    """The gradient of `_averaged`. Only x's shape is used."""
+def _spread(grad: Tensor, shape: Ints, pool: Pool, with_padding: bool) -> Tensor:
+    """The gradient of `_averaged`, for an input of this shape."""
     if len(pool.size) == 3:
-        planes = buffers.empty(pool.planes().output(x), x.dtype, x.device)
-        grad = _spread(_columns(grad), _columns(planes), pool.depth(), with_padding).view(planes.shape)
-        return _spread(grad, x, pool.planes(), with_padding)
-    result = buffers.empty(x.shape, x.dtype, x.device)
+        grad_of_planes = _spread(_columns(grad), (*shape[:-2], math.prod(grad.shape[-2:])), pool.depth(), with_padding)
+        return _spread(grad_of_planes.unflatten(-1, grad.shape[-2:]), shape, pool.planes(), with_padding)
+    result = buffers.empty(shape, grad.dtype, grad.device)
     pools.avg_pool_gradient(
         _images(grad), _images(result), *pool, False, with_padding, None, grad_input=_images(result)
     )
@@ -119,13 +127,17 @@ def _routed(grad: Tensor, x: Tensor, pool: Pool) -> Tensor:
     return result
 
 
-def _register(rank: int, maximum: Any, maximum_backward: Any, average: Any, average_backward: Any) -> None:
-    @kernel(maximum.default, note="NaN is kept, and the indices count within a plane.")
+def _register_maximum(rank: int, forward: OpOverloadPacket, backward: OpOverloadPacket) -> None:
+    @kernel(forward.default, note="NaN is kept, and the indices count within a plane.")
     @in_float32
     def max_pool(
         x: Tensor, size: Ints, stride: Ints = (), padding: Ints = (0,), dilation: Ints = (1,), ceil_mode: bool = False
     ) -> tuple[Tensor, Tensor]:
-        pool, x = _pool(x, rank, size, stride, padding, dilation, ceil_mode), memory.contiguous(x)
+        slides = _slides(x, rank, size, stride, padding, dilation, ceil_mode)
+        if not _is_native(slides):
+            return axis_pooling.maxima(x, slides)
+        pool = _pool(slides)
+        x = memory.contiguous(x)
         # The native maximum of a window of -inf is the lowest finite float.
         if rank == 2:
             across = _native_largest(x, pool)[1]
@@ -135,12 +147,17 @@ def _register(rank: int, maximum: Any, maximum_backward: Any, average: Any, aver
             values = pick(planes, planes.dim() - 1, places.flatten(-rank))
         return values.view(places.shape) + _averaged(x.sigmoid(), pool, True) * -0.0, cast(places, torch.int64)
 
-    @kernel(maximum_backward.default, note="Native, in float32.")
+    @kernel(backward.default, note="The maxima are found again, in float32.")
     @in_float32
-    def max_pool_backward(grad: Tensor, x: Tensor, *window: Any) -> Tensor:
-        return _routed(grad, x, _pool(x, rank, *window[:5]))
+    def max_pool_backward(
+        grad: Tensor, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool, _: Tensor
+    ) -> Tensor:
+        slides = _slides(x, rank, size, stride, padding, dilation, ceil_mode)
+        return _routed(grad, x, _pool(slides)) if _is_native(slides) else axis_pooling.routed(grad, x, slides)
 
-    @kernel(average.default, note="Without ceil_mode or a divisor.")
+
+def _register_average(rank: int, forward: OpOverloadPacket, backward: OpOverloadPacket) -> None:
+    @kernel(forward.default, note="Native, or with an overhanging window or a divisor, a sum for each axis.")
     @in_float32
     def avg_pool(
         x: Tensor,
@@ -151,25 +168,35 @@ def _register(rank: int, maximum: Any, maximum_backward: Any, average: Any, aver
         with_padding: bool = True,
         divisor: int | None = None,
     ) -> Tensor:
-        return _averaged(x, _undivided(divisor, _pool(x, rank, size, stride, padding, (1,), ceil_mode)), with_padding)
+        slides = _slides(x, rank, size, stride, padding, (1,), ceil_mode)
+        if _is_native(slides) and divisor is None:
+            return _averaged(x, _pool(slides), with_padding)
+        divisors = axis_pooling.divisors(slides, with_padding, divisor, x.device)
+        return axis_pooling.sums(x, slides) / divisors
 
-    @kernel(average_backward.default, note="Without ceil_mode or a divisor.")
+    @kernel(backward.default, note="Native, in float32.")
     @in_float32
-    def avg_pool_backward(grad: Tensor, x: Tensor, size: Ints, stride: Ints, padding: Ints, *options: Any) -> Tensor:
-        ceil_mode, with_padding, divisor = options
-        pool = _undivided(divisor, _pool(x, rank, size, stride, padding, (1,), ceil_mode))
-        return _spread(grad, x, pool, with_padding)
+    def avg_pool_backward(
+        grad: Tensor,
+        x: Tensor,
+        size: Ints,
+        stride: Ints,
+        padding: Ints,
+        ceil_mode: bool,
+        with_padding: bool,
+        divisor: int | None,
+    ) -> Tensor:
+        slides = _slides(x, rank, size, stride, padding, (1,), ceil_mode)
+        pool = _pool(slides)
+        if _is_native(slides) and divisor is None:
+            return _spread(grad, x.shape, pool, with_padding)
+        # Over an input that is long enough for every window, DirectML divides by the number of taps.
+        shares = grad * (math.prod(pool.size) / axis_pooling.divisors(slides, with_padding, divisor, x.device))
+        longer = *x.shape[:-rank], *(slide.length + slide.overhang for slide in slides)
+        return memory.contiguous(cropped(_spread(shares, longer, pool, True), x.shape))
 
 
-def _undivided(divisor: int | None, pool: Pool) -> Pool:
-    if divisor is not None:
-        raise Unsupported("DirectML's pooling has no divisor_override")
-    return pool
-
-
-_register(
-    2, aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward, aten.avg_pool2d, aten.avg_pool2d_backward
-)
-_register(
-    3, aten.max_pool3d_with_indices, aten.max_pool3d_with_indices_backward, aten.avg_pool3d, aten.avg_pool3d_backward
-)
+_register_maximum(2, aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward)
+_register_maximum(3, aten.max_pool3d_with_indices, aten.max_pool3d_with_indices_backward)
+_register_average(2, aten.avg_pool2d, aten.avg_pool2d_backward)
+_register_average(3, aten.avg_pool3d, aten.avg_pool3d_backward)

@@ -200,7 +200,9 @@ def vector_norm(
     x: Tensor, order: Number = 2, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
     """The native kernel is wrong for orders other than 1 and 2."""
-    if dtype not in (None, x.dtype):
+    if (x.dtype, dtype) == (torch.float16, torch.float32):
+        x = cast(x, torch.float32)
+    elif dtype not in (None, x.dtype):
         raise Unsupported("the dtype changes")
 
     def norm(y: Tensor) -> Tensor:
@@ -239,11 +241,6 @@ def std_mean(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
 
 kernel(aten.var.correction, note="As var_mean.")(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
 kernel(aten.std.correction, note="As var_mean.")(lambda *args, **kwargs: std_mean(*args, **kwargs)[0])
-
-
-@kernel(aten.aminmax.default, note="NaN is kept.")
-def aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
 @kernel(aten.trace.default, note="Missing natively.")

@@ -63,6 +63,11 @@ def norm(x: Tensor, order: float | None, dims: list[int], keepdim: bool = False)
     return torch.linalg.vector_norm(x, 2 if order is None else order, dims or None, keepdim)
 
 
+kernel(aten._weight_norm_interface_backward.default, note="torch's own formula for second derivatives.")(
+    aten._weight_norm_differentiable_backward.default
+)
+
+
 @kernel(aten.scaled_dot_product_attention.default, differentiable=True)
 def attention(
     query: Tensor,

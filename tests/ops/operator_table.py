@@ -12,7 +12,8 @@ HEAD = """# Operators
 <!-- Generated from the registry by `python -m tests.ops.operator_table`. Do not edit. -->
 
 These torch operators have a kernel on the adapter, and so do their in-place and `out=` overloads. So does whatever
-torch builds from them, such as `linear`, `einsum`, `conv2d`, `cross_entropy` and every view.
+torch builds from them, such as `linear`, `einsum`, `conv2d`, `cross_entropy` and every view. Some run as
+torch's own decomposition into other operators, where that is known to give the CPU's results.
 
 Any other operator [runs on the CPU](fallback.md): matrix factorizations, complex FFTs, special functions,
 and results whose shape depends on the values (`nonzero`, `unique`, `x[mask]`). A listed operator does too

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from tests.ops import strategies as some
 from tests.ops.comparing import check
-from tests.ops.fallbacks import ANY
 from tests.ops.strategies import seeded, values
 
 
@@ -57,7 +56,6 @@ def test_a_weights_gradient_is_summed_over_few_or_many_values(device, batch):
     check(device, F.conv2d, x, weight)
 
 
-@pytest.mark.on_cpu(ANY, "pooling is wrong with ceil_mode")
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["max", "avg"])
 @seeded(25)

@@ -12,22 +12,22 @@ from tests.ops.fallbacks import NO_KERNEL
 # The cases that use the CPU fallback, by a regex for the reason that is reported. Each must go on doing so.
 ON_CPU = {
     NO_KERNEL: """
-        _batch_norm_with_update _native_batch_norm_legit _segment_* addbmm addr angle argwhere bincount cdist
-        cholesky* combinations conj_physical:float32 copysign cross cummax cummin digamma erfc erfinv exp2 frexp gcd
-        geqrf grid_sampler_2d heaviside histc histogram* hypot i0 igamma* index_fill:float* index_reduce.* kthvalue
-        lcm lgamma linalg.cholesky* linalg.cond linalg.cross linalg.det* linalg.eig* linalg.householder_product
+        _batch_norm_with_update _native_batch_norm_legit _segment_* addbmm angle argwhere bincount cdist
+        cholesky* combinations conj_physical:float32 cummax cummin digamma erfc erfinv exp2 frexp gcd
+        geqrf grid_sampler_2d histc histogram* hypot i0 igamma* index_fill:float* index_reduce.* kthvalue
+        lcm lgamma linalg.cholesky* linalg.cond linalg.det* linalg.eig* linalg.householder_product
         linalg.inv* linalg.ldl_* linalg.lstsq* linalg.lu* linalg.matrix_*:float32 linalg.norm*:float32 linalg.pinv*
         linalg.qr linalg.slogdet linalg.solve* linalg.svd* linalg.tensorinv linalg.tensorsolve logaddexp2
-        logcumsumexp logdet logit lu lu_* masked.median masked_fill:float* masked_scatter masked_select matrix_exp
+        logcumsumexp logdet lu lu_* masked.median masked_fill:float* masked_scatter masked_select matrix_exp
         median mode mvlgamma.* nanmedian nextafter nn.functional.binary_cross_entropy nn.functional.channel_shuffle
         nn.functional.embedding:float32 nn.functional.embedding_bag:float32 nn.functional.fractional_*
         nn.functional.max_unpool* nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss
-        nn.functional.pdist nn.functional.rrelu nn.functional.unfold nonzero* norm.nuc ormqr pca_lowrank pinverse
-        polygamma.* prod:float* put qr renorm repeat_interleave signal.windows.kaiser signbit sinc special.airy_ai
-        special.bessel_* special.chebyshev_* special.entr special.erfcx special.hermite_* special.i*
+        nn.functional.pdist nn.functional.rrelu nonzero* norm.nuc ormqr pca_lowrank pinverse
+        polygamma.* prod:float* put qr repeat_interleave signal.windows.kaiser special.airy_ai
+        special.bessel_* special.chebyshev_* special.erfcx special.hermite_* special.i*
         special.laguerre_polynomial_l special.legendre_polynomial_p special.log_ndtr special.modified_* special.ndtri
         special.polygamma.special_polygamma_n_0 special.scaled_* special.shifted_* special.spherical_bessel_j0
-        special.xlog1py special.zeta svd* take:float* triangular_solve unique*
+        special.zeta svd* take:float* triangular_solve unique*
         nn.functional.ctc_loss:float64 nn.functional.grid_sample:float64""",
     "complex|another dtype": """
         cdouble cfloat chalf complex fft.fft2 fft.fft:float* fft.fftn fft.h* fft.ifft fft.ifft2 fft.ifftn fft.ihfft*
@@ -48,14 +48,12 @@ ON_CPU = {
     "rounded division|round to decimals": """
         __rmod__ div.floor_rounding:float* div.trunc_rounding:float* floor_divide:float* fmod:float* remainder:float*
         round.decimals_3 round.decimals_neg_3""",
-    "pooling is wrong with ceil_mode": """
-        max_pool2d_with_indices_backward nn.functional.avg_*:float* nn.functional.max_pool*:float*""",
-    "no divisor_override": "nn.functional.avg_pool2d:float* nn.functional.avg_pool3d:float*",
+    "decomposition does not suit": "addr:uint8,bool logit:float16",
     "a mask selects": "__getitem__:float32 index_put",
     "cannot scatter": """
         scatter:float* scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean:*int* scatter_reduce.prod""",
     "not one sorted vector": "searchsorted",
-    "the dtype changes": "renorm",
+    "the dtype changes": "renorm:float32",
     "cannot shift": "bitwise_left_shift:int64 bitwise_right_shift:int64",
     "is for floats|only floats|integer (bounds|power|images)": """
         __rpow__:*int* _upsample_bilinear2d_aa:*int* nn.functional.avg_*:*int* nn.functional.conv*:*int*
