@@ -18,7 +18,8 @@ def _windows(lengths: tuple[int, ...], counts: tuple[int, ...]) -> Tensor:
     places = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
     for length, count in zip(lengths, counts, strict=True):
         edges = torch.arange(count + 1, device="cpu")[:, None] * length
-        first, last = edges[:-1] // count, (edges[1:] - 1) // count
+        first = edges[:-1] // count
+        last = (edges[1:] - 1) // count
         along = (first + torch.arange(int((last - first).max()) + 1, device="cpu")).minimum(last)
         places = (places[:, None, :, None] * length + along[:, None]).flatten(2).flatten(0, 1)
     return places.int()
@@ -29,7 +30,8 @@ def _register(rank: int, forward: Any, backward: Any) -> None:
     def pool(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
         if x.dim() - rank not in (1, 2) or len(size) != rank or min(size) < 1 or not x.is_floating_point():
             raise Unsupported("the output's size does not suit the input")
-        geometry, planes = (tuple(x.shape[-rank:]), tuple(size)), x.flatten(-rank)
+        geometry = (tuple(x.shape[-rank:]), tuple(size))
+        planes = x.flatten(-rank)
         places = constants.table(("windows", geometry), x.device, lambda: _windows(*geometry))
         values, within = take(planes, planes.dim() - 1, places.view(-1)).unflatten(-1, places.shape).max(-1)
         starts = constants.iota(math.prod(size), x.device) * places.shape[1]

@@ -1,8 +1,8 @@
 """Comparisons, logic and selection. DirectML's minimum, maximum and clip all drop a NaN, which the CPU keeps."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from keras_dml.tensors.constants import Number
 
 def _comparing(run: Primitive) -> Callable[[Operand, Operand], Tensor]:
     def compare(a: Operand, b: Operand) -> Tensor:
-        """The operands are promoted first."""
+        """A native comparison of the promoted operands."""
         dtype, device = promote(a, b)
         work = computing(dtype)
         if work is torch.int64 and run is not pointwise.eq:
@@ -49,33 +49,36 @@ def logical_not(x: Tensor) -> Tensor:
 
 def _logical(run: Primitive) -> Callable[[Operand, Operand], Tensor]:
     def logical(a: Operand, b: Operand) -> Tensor:
-        """Casts to bool stay on the device."""
+        """Native logic on the operands, which are cast to bool on the device."""
         device = promote(a, b)[1]
         return apply(run, operand(a, torch.bool, device), operand(b, torch.bool, device))
 
     return logical
 
 
-def _bitwise(logical: Callable[..., Any], run: Primitive) -> Callable[[Operand, Operand], Tensor]:
+def _bitwise(
+    logical: Callable[..., Tensor], on_integers: Callable[..., Tensor]
+) -> Callable[[Operand, Operand], Tensor]:
     def bitwise(a: Operand, b: Operand) -> Tensor:
-        """The operands are promoted first."""
+        """A native operator on the promoted operands."""
         dtype, device = promote(a, b)
         if dtype.is_floating_point:
             raise Unsupported("floats have no bitwise operators")
-        return logical(a, b) if dtype is torch.bool else binary(run, a, b, dtype, device)
+        return logical(a, b) if dtype is torch.bool else on_integers(a, b, dtype, device)
 
     return bitwise
 
 
-def _bitwise_xor(a: Tensor, b: Tensor, out: Tensor) -> None:
-    pointwise.bitwise_and(
-        apply(pointwise.bitwise_or, a, b), apply(pointwise.bitwise_not, apply(pointwise.bitwise_and, a, b)), out=out
-    )
+def _bitwise_xor(a: Operand, b: Operand, dtype: torch.dtype, device: torch.device) -> Tensor:
+    operands = [cast(operand(x, dtype, device), computing(dtype)) for x in (a, b)]
+    either = apply(pointwise.bitwise_or, *operands)
+    both = apply(pointwise.bitwise_and, *operands)
+    return cast(apply(pointwise.bitwise_and, either, apply(pointwise.bitwise_not, both)), dtype)
 
 
 for _name, _native, _bits in (
-    ("and", pointwise.logical_and, pointwise.bitwise_and),
-    ("or", pointwise.logical_or, pointwise.bitwise_or),
+    ("and", pointwise.logical_and, functools.partial(binary, pointwise.bitwise_and)),
+    ("or", pointwise.logical_or, functools.partial(binary, pointwise.bitwise_or)),
     ("xor", pointwise.logical_xor, _bitwise_xor),
 ):
     _kernel = kernel(getattr(aten, f"logical_{_name}").default)(_logical(_native))
@@ -95,7 +98,7 @@ def bitwise_not(x: Tensor) -> Tensor:
 
 def _testing(run: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     def test(x: Tensor) -> Tensor:
-        """Any rank and layout."""
+        """A native test, for any rank and layout."""
         if computing(x.dtype) not in FLOATS:
             return torch.zeros_like(x, dtype=torch.bool)
         x = memory.dense(x)
@@ -110,7 +113,7 @@ isinf = kernel(aten.isinf.default)(_testing(pointwise.isinf))
 
 @kernel(aten.where.self)
 def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
-    """The native kernel rejects mixed dtypes, which any masked layer gives it."""
+    """A selection. The native kernel rejects mixed dtypes, which any masked layer gives it."""
     dtype = promote(yes, no)[0]
     if dtype.is_complex or condition.dtype not in (torch.bool, torch.uint8):
         raise Unsupported("the condition is not bool, or the values are complex")
@@ -161,7 +164,7 @@ def _is_number(x: Operand) -> bool:
 
 @kernel(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default)
 def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
-    """NaN is kept, and the bounds are held on the device."""
+    """Selections, or a minimum and a maximum. NaN is kept, and the bounds are held on the device."""
     if (low is None and high is None) or x.dtype is torch.bool:
         raise Unsupported("there is no bound, or the dtype is bool")
     result = x

@@ -27,7 +27,7 @@ def _laid_out(x: Tensor, memory_format: torch.memory_format | None, fresh: bool)
 
 @kernel(aten.clone.default, raw=True)
 def clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Tensor:
-    """Any memory format: Keras asks for channels_last before every convolution."""
+    """A copy in any memory format: Keras asks for channels_last before every convolution."""
     return _laid_out(x, memory_format, fresh=False)
 
 
@@ -40,7 +40,8 @@ def to_copy(
     **_: Any,
 ) -> Tensor:
     """Applies the dtype policy, casts on the device, and goes between adapters through the host."""
-    dtype, device = dtype or x.dtype, device or x.device
+    dtype = dtype or x.dtype
+    device = device or x.device
     options: dict[str, Any] = {"dtype": dtype, "memory_format": memory_format or torch.preserve_format}
     if device.type == "meta":
         return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=device)
@@ -59,7 +60,9 @@ def to_copy(
 
 @kernel(aten.copy_.default, raw=True)
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """The native kernel keeps 32 bits of a strided 64-bit element, and ignores the dtype on the way to the CPU."""
+    """A strided copy.
+    The native kernel keeps 32 bits of a strided 64-bit element, and ignores the dtype on the way to the CPU.
+    """
     if not isinstance(source, Tensor):
         return fill_(target, source)
     if not native.is_dml(target):
@@ -80,7 +83,7 @@ def copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
 
 @kernel(aten.fill_.Scalar, aten.fill_.Tensor, raw=True)
 def fill_(x: Tensor, value: Tensor | Number) -> Tensor:
-    """The value is held on the device: it is neither compiled into an operator nor read back."""
+    """A copy of a scalar that is held on the device: it is neither compiled into an operator nor read back."""
     if isinstance(value, Tensor):
         if value.dim():
             raise Unsupported("the value is not a scalar")

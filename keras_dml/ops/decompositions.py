@@ -1,8 +1,8 @@
 """The operators that run as torch's own decompositions into other operators, instead of on the CPU.
 
 A decomposition is listed only if it does what the CPU's kernel does, with few dispatches and little memory.
-`tests/upstream/test_decompositions.py` holds every entry to that. One that calls a `prims` operator is of no use:
-that calls the operator itself again.
+`tests/upstream/test_decompositions.py` holds every entry to that. None may call a `prims` operator: those need a
+storage, which a tensor on the adapter lacks, and most only call the operator itself again.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,10 @@ class Domain(NamedTuple):
 
 
 def _has_plain_margin(x: Tensor, eps: float | None = None) -> bool:
-    """The CPU ignores a negative margin, and rounds one to float16 with its input."""
+    """Whether `logit`'s margin only clamps.
+
+    The CPU ignores a negative margin, and rounds one to float16 with its input.
+    """
     return eps is None or (0 <= eps <= 0.5 and x.dtype is not torch.float16)
 
 
@@ -40,12 +43,15 @@ def _has_one_gain_for_each_slice(v: Tensor, g: Tensor, dim: int = 0) -> bool:
     return v.dim() > 1 and dim in (0, v.dim() - 1) and g.shape == shape
 
 
-def _has_real_factors(*_: Tensor, **factors: object) -> bool:
-    return all(type(factor) in (int, float) for factor in factors.values())
+def _has_real_factors(*_: Tensor, **factors: float) -> bool:
+    """Whether `alpha` and `beta` are numbers that every dtype holds. The CPU raises for others."""
+    return all(
+        type(factor) in (int, float) and abs(factor) <= torch.finfo(torch.float16).max for factor in factors.values()
+    )
 
 
 ALLOWED: dict[OpOverload, Domain] = {
-    aten._addmm_activation.default: Domain(FLOATS),
+    aten._addmm_activation.default: Domain(FLOATS, lambda bias, a, b, **_: bias.shape == b.shape[1:]),
     aten._weight_norm_interface.default: Domain((torch.float32,), _has_one_gain_for_each_slice),
     aten.addr.default: Domain(_WIDE, _has_real_factors),
     aten.aminmax.default: Domain(_REAL),
@@ -54,9 +60,9 @@ ALLOWED: dict[OpOverload, Domain] = {
     aten.isposinf.default: Domain(_REAL),
     aten.logit.default: Domain(_REAL, _has_plain_margin),
     aten.logit_backward.default: Domain(FLOATS, lambda grad, *rest: _has_plain_margin(*rest)),
-    aten.renorm.default: Domain(FLOATS),
+    aten.renorm.default: Domain((torch.float32,)),
     aten.special_entr.default: Domain(_REAL),
-    aten.special_xlog1py.default: Domain(_REAL),
+    aten.special_xlog1py.default: Domain(_REAL, lambda *args: all(isinstance(x, Tensor) for x in args)),
 }
 
 

@@ -36,7 +36,7 @@ def empty(size: list[int], memory_format: torch.memory_format | None = None, **o
 
 @kernel(aten.full.default, raw=True)
 def full(size: list[int], value: Number, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    """Natively, a Python float gives float64."""
+    """A filled tensor. Natively, a Python float gives float64."""
     return empty(size, dtype=dtype or torch.tensor(value, device="cpu").dtype, **options).fill_(value)
 
 
@@ -52,7 +52,7 @@ def zeros(size: list[int], **options: Any) -> Tensor:
 
 def _made_on_host(op: OpOverload) -> Callable[..., Tensor]:
     def make(*args: Any, device: torch.device, **options: Any) -> Tensor:
-        """Made on the host and uploaded, so the values are the CPU's. A recorded step keeps the result."""
+        """A tensor that is made on the host and uploaded, so the values are the CPU's. A recorded step keeps it."""
         if options.get("dtype"):
             options["dtype"] = dtypes.stored(options["dtype"], transfer.checked(device))
         return transfer.upload(op(*args, device=torch.device("cpu"), **options), device)

@@ -26,7 +26,8 @@ def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
     if dtype not in (*FLOATS, torch.int32, torch.int64):
         raise Unsupported(f"it has no kernel for {dtype}")
-    dim, x = layout.wrap_axis(dim, max(x.dim(), 1)), x.to(dtype, copy=True)
+    dim = layout.wrap_axis(dim, max(x.dim(), 1))
+    x = x.to(dtype, copy=True)
     if not x.dim():
         return x
     return _scanned_floats(x.float(), dim).to(dtype) if dtype in FLOATS else _scanned(x, dim)

@@ -48,7 +48,7 @@ def branch(key: Tensor, number: int) -> Tensor:
 
 
 def _multipliers(stream: int, count: int, device: torch.device) -> Tensor:
-    """Odd int32 as (2, count)."""
+    """A hash's multipliers, as odd int32 of shape (2, count)."""
     size = 1 << max(count - 1, 1023).bit_length()
     table = constants.table(
         ("odd", stream, size), device, lambda: torch.from_numpy(_random(stream, (size, 2)) | 1).T.contiguous()
@@ -90,7 +90,8 @@ def log_gamma(concentration: Tensor, key: Tensor) -> Tensor:
 
 def dropout_factors(shape: Sequence[int], rate: float, key: Tensor) -> Tensor:
     """float32 that is 0 with probability `rate`, and otherwise 1 / (1 - rate). One word of the key is enough."""
-    noise, threshold = bits(shape, key[:1]), min(round(rate * 2**32), 2**32 - 1) - 2**31
+    noise = bits(shape, key[:1])
+    threshold = min(round(rate * 2**32), 2**32 - 1) - 2**31
     scale = constants.scalar(1 / (1 - rate), torch.float32, key.device)
     if noise.numel() <= _ROW:
         return torch.where(noise >= threshold, scale, constant(0, scale))

@@ -20,7 +20,8 @@ from keras_dml.tensors.buffers import restride
 @shortcut(aten.index_select.default, lambda x, dim, index: x.index_select(dim, index).contiguous())
 def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`index_select`, for an int32 vector that is known to be in range."""
-    x, index = wrappers.plain(x), wrappers.plain(index)
+    x = wrappers.plain(x)
+    index = wrappers.plain(index)
     result = buffers.empty((*x.shape[:dim], len(index), *x.shape[dim + 1 :]), x.dtype, x.device)
     if x.dim() <= layout.MAX_RANK:
         movement.index_select(x, dim, index, out=result)
@@ -98,10 +99,12 @@ class Advanced:
             places = bounds.index(transfer.move(index, x.device), x.shape[axis], "an index", negative=True)
             flat = places if flat is None else flat * x.shape[axis] + places
         assert flat is not None
-        self.rows, self.shape = flat.reshape(-1), flat.shape
+        self.rows = flat.reshape(-1)
+        self.shape = flat.shape
         # As in NumPy, the indexed axes stay in place if they are adjacent, and otherwise come first.
         start = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-        self.first, self.placed = list(range(flat.dim())), list(range(start, start + flat.dim()))
+        self.first = list(range(flat.dim()))
+        self.placed = list(range(start, start + flat.dim()))
 
     def table(self, x: Tensor) -> Tensor:
         return x.permute(self.order).reshape(self.count, -1)

@@ -55,7 +55,9 @@ def _without(x: Tensor, dim: int) -> tuple[int, ...]:
 
 @kernel(aten.constant_pad_nd.default)
 def constant_pad(x: Tensor, pad: list[int], value: Number = 0) -> Tensor:
-    """The native kernel wipes integers, and is wrong for negative amounts, and so in the backward pass."""
+    """A padding with zeros, or a concatenation.
+    The native kernel wipes integers, and is wrong for negative amounts, and so in the backward pass.
+    """
     if len(pad) % 2 or len(pad) > 2 * x.dim():
         raise Unsupported("the padding does not suit the rank")
     amounts = [(0, 0)] * (x.dim() - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
@@ -111,7 +113,7 @@ def _reorder(x: Tensor, dim: int, turn: int | None) -> Tensor:
 
 @kernel(aten.flip.default)
 def flip(x: Tensor, dims: list[int]) -> Tensor:
-    """A negative axis crashes the native kernel."""
+    """A gather for each axis. A negative axis crashes the native kernel."""
     axes = {layout.wrap_axis(dim, x.dim()) for dim in dims}
     if len(axes) < len(dims):
         raise Unsupported("an axis is repeated")
@@ -131,7 +133,7 @@ def roll(x: Tensor, shifts: list[int], dims: list[int] | tuple = ()) -> Tensor:
 
 def _triangle(upper: bool) -> Callable[..., Tensor]:
     def triangle(x: Tensor, diagonal: int = 0) -> Tensor:
-        """The native kernel is wrong for batches, and turns infinities into NaN."""
+        """A selection. The native kernel is wrong for batches, and turns infinities into NaN."""
         if x.dim() < 2:
             raise Unsupported("it is not a matrix")
         rows, columns = x.shape[-2:]

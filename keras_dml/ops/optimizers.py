@@ -23,7 +23,8 @@ class _Step:
     """What a `GradScaler` asks of an update."""
 
     def __init__(self, maximize: bool, grad_scale: Tensor | None = None, found_inf: Tensor | None = None) -> None:
-        self._maximize, self._scale = maximize, grad_scale
+        self._maximize = maximize
+        self._scale = grad_scale
         self._skips = None if found_inf is None else found_inf.reshape(()) == 1
 
     def store(self, target: Tensor, value: Tensor) -> Tensor:
@@ -42,12 +43,16 @@ def _corrections(steps: Tensor, decay: float) -> Tensor:
 
 @rough
 def _adam(is_decoupled: bool, weights: list[Tensor], grads: list[Tensor], *state: list[Tensor], **given: Any) -> None:
-    (means, squares, largest, steps), rate, decay = state, given.pop("lr"), given.pop("weight_decay")
+    (means, squares, largest, steps) = state
+    rate = given.pop("lr")
+    decay = given.pop("weight_decay")
     first, second, epsilon, amsgrad = map(given.pop, ("beta1", "beta2", "eps", "amsgrad"))
     if not weights:
         return
-    step, counts = _Step(**given), torch.stack([x.reshape(()) for x in steps]).to(weights[0].device)
-    sizes, roots = rate / _corrections(counts, first), _corrections(counts, second).sqrt()
+    step = _Step(**given)
+    counts = torch.stack([x.reshape(()) for x in steps]).to(weights[0].device)
+    sizes = rate / _corrections(counts, first)
+    roots = _corrections(counts, second).sqrt()
     for at, grad in enumerate(step.gradients(grads)):
         weight = _wide(weights[at])
         if decay:

@@ -30,7 +30,7 @@ def _ranks(x: Tensor, is_largest: Tensor) -> Tensor:
 
 
 def _place_of_largest(x: Tensor, dim: int) -> Tensor:
-    """As int32, with the axis kept."""
+    """The place of the largest value along an axis, as int32, with the axis kept."""
     key = _key(x)
     if key.is_floating_point():
         key = _ranks(key, key == largest_number(key, (dim,), keepdim=True))
@@ -42,7 +42,7 @@ def _place_of_largest(x: Tensor, dim: int) -> Tensor:
 
 def _arg(largest: bool) -> Callable[..., Tensor]:
     def arg(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        """The native kernel passes over NaN."""
+        """The place of the first extreme. The native kernel passes over NaN."""
         if x.dtype is torch.bool:
             raise Unsupported("bool has no argmax")
         y = x if largest else reversed_order(x)
@@ -57,7 +57,7 @@ def _arg(largest: bool) -> Callable[..., Tensor]:
 
 def _with_places(largest: bool) -> Callable[..., tuple[Tensor, ...]]:
     def extreme(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-        """The native kernel passes over NaN."""
+        """The first extreme and its place. The native kernel passes over NaN."""
         if not x.dim():
             raise Unsupported("the tensor is a scalar")
         dim = layout.wrap_axis(dim, x.dim())
@@ -75,7 +75,8 @@ kernel(aten.min.dim)(_with_places(largest=False))
 
 def ordered(key: Tensor, dim: int, count: int, descending: bool) -> tuple[Tensor, Tensor]:
     """The first `count` values in order, and their places as int32. Ties keep their order."""
-    rows, shape = in_three(key, dim), (*key.shape[:dim], count, *key.shape[dim + 1 :])
+    rows = in_three(key, dim)
+    shape = (*key.shape[:dim], count, *key.shape[dim + 1 :])
     values, places = (buffers.empty(shape, dtype, key.device) for dtype in (key.dtype, torch.int64))
     reduction.topk(rows, count, 1, descending, True, values=in_three(values, dim), indices=in_three(places, dim))
     return values, cast(places, torch.int32)  # Only their low halves have been written.
@@ -121,7 +122,8 @@ def searchsorted(
         raise Unsupported("comparing every value with every boundary would take too much device memory")
     if (dtype := torch.result_type(x, edges)) is torch.bool:
         raise Unsupported("bool cannot be searched")
-    edges, x = cast(edges, dtype), cast(x, dtype)[..., None]
+    edges = cast(edges, dtype)
+    x = cast(x, dtype)[..., None]
     above = edges > x if right or side == "right" else edges >= x  # So NaN goes last, as on the CPU.
     return cast(len(edges) - above.sum(-1, dtype=torch.int32), torch.int32 if out_int32 else torch.int64)
 

@@ -52,7 +52,7 @@ def _slides(x: Tensor, rank: int, size: Ints, stride: Ints, padding: Ints, dilat
 
 
 def _is_native(slides: list[Slide]) -> bool:
-    return all(slide.dilation == 1 and not slide.overhang for slide in slides)
+    return all(slide.dilation == 1 and not slide.is_ragged for slide in slides)
 
 
 def _pool(slides: list[Slide]) -> Pool:
@@ -122,13 +122,14 @@ def _routed(grad: Tensor, x: Tensor, pool: Pool) -> Tensor:
     if len(pool.size) == 3:
         planes = _largest(x, pool.planes())[0]
         return _routed(_routed(_columns(grad), _columns(planes), pool.depth()).view(planes.shape), x, pool.planes())
-    result, grad = buffers.empty(x.shape, x.dtype, x.device), _images(grad)
+    result = buffers.empty(x.shape, x.dtype, x.device)
+    grad = _images(grad)
     pools.max_pool_gradient(grad, _keys(x), *pool, [1, 1], False, grad, grad_input=_images(result))
     return result
 
 
 def _register_maximum(rank: int, forward: OpOverloadPacket, backward: OpOverloadPacket) -> None:
-    @kernel(forward.default, note="NaN is kept, and the indices count within a plane.")
+    @kernel(forward.default, note="NaN is kept. Without dilation or ceil_mode, its index may be a number's.")
     @in_float32
     def max_pool(
         x: Tensor, size: Ints, stride: Ints = (), padding: Ints = (0,), dilation: Ints = (1,), ceil_mode: bool = False
@@ -141,9 +142,11 @@ def _register_maximum(rank: int, forward: OpOverloadPacket, backward: OpOverload
         # The native maximum of a window of -inf is the lowest finite float.
         if rank == 2:
             across = _native_largest(x, pool)[1]
-            values, places = take(x.view(-1), 0, across.view(-1)), _within_plane(across, x)
+            values = take(x.view(-1), 0, across.view(-1))
+            places = _within_plane(across, x)
         else:
-            places, planes = _largest(x, pool)[1], x.flatten(-rank)
+            places = _largest(x, pool)[1]
+            planes = x.flatten(-rank)
             values = pick(planes, planes.dim() - 1, places.flatten(-rank))
         return values.view(places.shape) + _averaged(x.sigmoid(), pool, True) * -0.0, cast(places, torch.int64)
 

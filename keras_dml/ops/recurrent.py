@@ -1,4 +1,4 @@
-"""torch's recurrent modules call fused cells that neither the adapter nor the CPU has."""
+"""The fused cells that torch's recurrent modules call, and that neither the adapter nor the CPU has."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,9 @@ def lstm_cell(
 def gru_cell(
     given: Tensor, hidden: Tensor, state: Tensor, given_bias: Tensor | None = None, hidden_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    x, h = _biased(given, given_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1)
-    reset, update = torch.sigmoid(x[0] + h[0]), torch.sigmoid(x[1] + h[1])
+    x = _biased(given, given_bias).chunk(3, 1)
+    h = _biased(hidden, hidden_bias).chunk(3, 1)
+    reset = torch.sigmoid(x[0] + h[0])
+    update = torch.sigmoid(x[1] + h[1])
     candidate = torch.tanh(x[2] + reset * h[2])
     return candidate + update * (state - candidate), update

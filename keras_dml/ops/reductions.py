@@ -56,9 +56,11 @@ def reduce(run: Callable[..., Any], x: Tensor, axes: Shape, keepdim: bool) -> Te
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
     sizes, steps, outer, reduced = _plan(x.shape, x.stride(), axes)
     if len(sizes) > layout.MAX_RANK or not reduced:
-        rows = memory.contiguous(x.permute([axis for axis in range(x.dim()) if axis not in axes] + list(axes)))
+        x = memory.contiguous(x.permute([axis for axis in range(x.dim()) if axis not in axes] + list(axes)))
         count = math.prod(shape)
-        x, sizes, outer, reduced = rows, (count, x.numel() // count), (count, 1), [1]
+        sizes = (count, x.numel() // count)
+        outer = (count, 1)
+        reduced = [1]
         steps = layout.packed(sizes)
     result = buffers.empty(outer, x.dtype, x.device)
     run(restride(x, sizes, steps), reduced, True, out=result)
@@ -143,7 +145,8 @@ def largest_number(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
 
 @kernel(aten.amax.default, note="NaN is kept.")
 def amax(x: Tensor, dims: Dims = (), keepdim: bool = False) -> Tensor:
-    axes, wide = axes_of(x, dims), cast(x, computing(x.dtype))
+    axes = axes_of(x, dims)
+    wide = cast(x, computing(x.dtype))
     result = comparable(largest_number(comparable(wide), axes, keepdim))
     if x.dtype is torch.int64:  # The native search starts from a value that is not the lowest in its own order.
         lowest = torch.iinfo(x.dtype).min
@@ -170,7 +173,7 @@ kernel(aten.min.default, note="NaN is kept.")(lambda x: amin(x))
 
 def _quantifier(every: bool) -> Callable[..., Tensor]:
     def quantify(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-        """The native kernel goes through the host."""
+        """A maximum. The native kernel goes through the host."""
         truth = cast(x, torch.bool)
         if isinstance(dims, int) or dims is None or dims:
             witnesses = largest_number(cast(~truth if every else truth, torch.int32), axes_of(x, dims), keepdim)
@@ -199,10 +202,8 @@ def length(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
 def vector_norm(
     x: Tensor, order: Number = 2, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The native kernel is wrong for orders other than 1 and 2."""
-    if (x.dtype, dtype) == (torch.float16, torch.float32):
-        x = cast(x, torch.float32)
-    elif dtype not in (None, x.dtype):
+    """A formula for each order. The native kernel is wrong for orders other than 1 and 2."""
+    if dtype not in (None, x.dtype):
         raise Unsupported("the dtype changes")
 
     def norm(y: Tensor) -> Tensor:

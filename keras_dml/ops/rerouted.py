@@ -16,7 +16,9 @@ from keras_dml.torch_compat import OpOverload
 
 def _then_copied(functional: OpOverload, names: list[str]) -> Callable[..., Any]:
     def with_out(*args: Any, **kwargs: Any) -> Any:
-        """torch's own `out=` overload needs a storage, or knows only the CPU and CUDA."""
+        """The functional overload and a copy.
+        torch's own `out=` overload needs a storage, or knows only the CPU and CUDA.
+        """
         outs = [kwargs.pop(name) for name in names]
         if torch.is_grad_enabled() and any(x.requires_grad for x in fallback.tensors((args, outs))):
             raise RuntimeError(f"{functional.name()}: out= arguments don't support automatic differentiation.")
@@ -81,5 +83,6 @@ def attention(
     """Takes a mask together with `is_causal`, as the CPU does."""
     if is_causal and mask is not None and query.dim() == 4:
         later = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).triu(1)
-        mask, is_causal = mask.masked_fill(later, False if mask.dtype is torch.bool else -torch.inf), False
+        mask = mask.masked_fill(later, False if mask.dtype is torch.bool else -torch.inf)
+        is_causal = False
     return aten.scaled_dot_product_attention.default.decompose(query, key, value, mask, dropout, is_causal, scale=scale)

@@ -58,14 +58,18 @@ def _mapped(x: Tensor, maps: Sequence[Map], backward: bool) -> Tensor:
 
 
 def _weighted(x: Tensor, axis: int, factors: Tensor, has_zeros: bool) -> Tensor:
-    """A weight of zero only fills its row, and must not make NaN of an infinity."""
+    """The weighted sums of gathered values.
+
+    A weight of zero only fills its row, and must not make NaN of an infinity.
+    """
     spread = factors.view(*factors.shape, *[1] * (x.dim() - 1 - axis))
     terms = x.unflatten(axis, factors.shape) * spread
     return (terms.masked_fill(spread == 0, 0) if has_zeros else terms).sum(axis + 1)
 
 
 def _register(name: str, rank: int, maps: Callable[..., list[Map]], backward: Callable[..., list[Map]]) -> None:
-    op, note = getattr(aten, name).default, "Gathers by the CPU's own weights."
+    op = getattr(aten, name).default
+    note = "Gathers by the CPU's own weights."
 
     def checked(x: Tensor, *args: Any) -> Tensor:
         if not x.is_floating_point() and "pad" not in name:

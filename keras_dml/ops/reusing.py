@@ -24,7 +24,10 @@ def _reusing(op: OpOverload, into: OpOverload) -> Callable[..., Tensor]:
 
     @shortcut(op, afresh)
     def reuse(first: Tensor, *others: Operand, over: Tensor | None = None) -> Tensor:
-        """A small result gets a buffer of its own, since a recording's passes can do more with that."""
+        """Run the operator, over a spent tensor if the result is large.
+
+        A small result gets a buffer of its own, since a recording's passes can do more with that.
+        """
         operands = (first, *others)
         if first.numel() <= SMALL or any(x.dtype is not torch.float32 for x in operands if isinstance(x, Tensor)):
             return op(*operands)

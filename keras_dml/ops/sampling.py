@@ -35,7 +35,10 @@ def _like(x: Tensor, op: OpOverload, *args: Any, dtype: torch.dtype | None = Non
 
 
 def _in_place(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The CPU draws otherwise for a tensor with gaps, so its stand-in has gaps too."""
+    """An in-place random operator that draws on the CPU.
+
+    The CPU draws otherwise for a tensor with gaps, so its stand-in has gaps too.
+    """
     strides = layout.compact(x.shape, x.stride())
     return x.copy_(draws.drawn(functools.partial(_fill, op, x.shape, strides, x.dtype, *args, **kwargs), x.device))
 
@@ -116,7 +119,7 @@ def multinomial(x: Tensor, count: int, replacement: bool = False, *, generator: 
 
 
 def _key() -> Tensor:
-    """Workers with one seed get different masks."""
+    """A key for the device's generator. Workers with one seed get different keys, and so different masks."""
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     return ((torch.randint(1 << 32, (1, 1, 1), device="cpu") | 1) + rank * _RANK_STRIDE).int()
 
@@ -127,7 +130,7 @@ def _factors(x: Tensor, rate: float) -> Tensor:
 
 @kernel(aten.native_dropout.default)
 def dropout(x: Tensor, rate: float, training: bool | None) -> tuple[Tensor, Tensor]:
-    """The mask is the device's own. Only its key is drawn on the CPU, so `manual_seed` and checkpointing repeat it."""
+    """A product with a mask of the device's own. Its key is the CPU's, so `manual_seed` and checkpointing repeat it."""
     _require(x, *FLOATS)
     if not 0 <= rate <= 1:
         raise Unsupported("the rate is not in [0, 1]")

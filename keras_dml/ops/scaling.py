@@ -22,7 +22,9 @@ def unscale_(grads: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
 
 @kernel(aten._amp_update_scale_.default, note="Makes GradScaler work.")
 def update_scale_(scale: Tensor, streak: Tensor, found: Tensor, growth: float, backoff: float, interval: int) -> Tensor:
-    overflowed, longer, grown = found.view(()) != 0, streak + 1, scale * growth
+    overflowed = found.view(()) != 0
+    longer = streak + 1
+    grown = scale * growth
     due = longer == interval
     streak.copy_(torch.where(overflowed | due, 0, longer))
     return scale.copy_(torch.where(overflowed, scale * backoff, torch.where(due & grown.isfinite(), grown, scale)))

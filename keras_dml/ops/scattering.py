@@ -78,13 +78,15 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bo
 
 @kernel(aten.scatter.src, aten.scatter.value)
 def scatter(x: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
-    """The native kernel rejects an index that is smaller than the tensor."""
+    """A scatter in which the last of repeated indices wins.
+    The native kernel rejects an index that is smaller than the tensor.
+    """
     return _scatter(x, dim, index, source, accumulate=False)
 
 
 @kernel(aten.scatter_add.default)
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """The native kernel keeps one of repeated indices, which makes gather's gradient wrong."""
+    """A sum of sorted rows. The native kernel keeps one of repeated indices, which makes gather's gradient wrong."""
     return _scatter(x, dim, index, source, accumulate=True)
 
 
@@ -100,7 +102,8 @@ def _along(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool)
     dim = layout.wrap_axis(dim, x.dim())
     if source.shape != (*x.shape[:dim], index.numel(), *x.shape[dim + 1 :]):
         raise Unsupported("the source does not match the index")
-    places, moved = bounds.index(index, x.shape[dim], "an index").view(-1), x.movedim(dim, 0)
+    places = bounds.index(index, x.shape[dim], "an index").view(-1)
+    moved = x.movedim(dim, 0)
     rows = source.movedim(dim, 0).reshape(len(places), -1)
     result = _put_rows(moved.reshape(len(moved), -1), places, rows, accumulate)
     return result.reshape(moved.shape).movedim(0, dim).contiguous()
@@ -120,12 +123,14 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 @kernel(aten._index_put_impl_.default, raw=True)
 def index_put_(x: Tensor, indices: list, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Tensor:
-    """Integer indices, or one mask with a scalar, stay on the device."""
+    """A scatter for integer indices, or a selection for one mask with a scalar."""
     if not native.is_dml(x) or values.dtype is not x.dtype or not values.numel() or not x.numel():
         raise Unsupported("the tensor is on the CPU, or the values do not match it")
-    values, given = transfer.move(values, x.device), [index for index in indices if index is not None]
+    values = transfer.move(values, x.device)
+    given = [index for index in indices if index is not None]
     if len(given) == 1 and given[0].dtype is torch.bool and values.numel() == 1 and not accumulate:
-        mask, skipped = transfer.move(given[0], x.device), [index is None for index in indices].index(False)
+        mask = transfer.move(given[0], x.device)
+        skipped = [index is None for index in indices].index(False)
         if mask.shape == x.shape[skipped : skipped + mask.dim()]:
             mask = mask[(..., *[None] * (x.dim() - skipped - mask.dim()))]
             return memory.copy(x, x.masked_fill(mask, values.reshape(())))
@@ -141,7 +146,7 @@ def index_put_(x: Tensor, indices: list, values: Tensor, accumulate: bool = Fals
 
 @kernel(aten.embedding_dense_backward.default)
 def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, by_frequency: bool) -> Tensor:
-    """Stays on the device, and its cost does not grow as vocabulary times tokens."""
+    """A sum of sorted rows, whose cost does not grow as vocabulary times tokens."""
     if by_frequency:
         raise Unsupported("scaling by frequency has no device kernel")
     index = cast(indices, torch.int32).reshape(-1)
@@ -188,7 +193,8 @@ def unfold_backward(grad: Tensor, sizes: list[int], dim: int, size: int, step: i
     if not sizes:
         raise Unsupported("the tensor is a scalar")
     dim = layout.wrap_axis(dim, len(sizes))
-    count, layers = grad.shape[dim], -(-size // step)
+    count = grad.shape[dim]
+    layers = -(-size // step)
     # Cut every window into pieces of one step. Piece k of window w lands on piece w + k of the input.
     pieces = torch.constant_pad_nd(grad.movedim(dim, -2), [0, layers * step - size]).unflatten(-1, (layers, step))
     padded = torch.constant_pad_nd(pieces.transpose(-3, -2), [0, 0, 0, layers]).flatten(-3)

@@ -25,7 +25,9 @@ def summed_rows(index: Tensor, rows: Tensor, count: int, by_products: bool = Fal
 
     With `by_products`, a block's totals are a matrix product, which is much faster for wide rows of floats.
     """
-    dtype, device, width = rows.dtype, rows.device, rows.shape[1]
+    dtype = rows.dtype
+    device = rows.device
+    width = rows.shape[1]
     block = 128 if by_products else 16
     if not by_products and rows.numel() * block > 1 << 28:
         raise Unsupported("summing this many rows would take too much device memory")
@@ -34,7 +36,8 @@ def summed_rows(index: Tensor, rows: Tensor, count: int, by_products: bool = Fal
         index, order = ordered(index, 0, len(index), descending=False)
         rows = take(rows, 0, order)
     zero = constants.scalar(0, rows.dtype, device)
-    parts, filled = [zero.expand(1, width)], 1
+    parts = [zero.expand(1, width)]
+    filled = 1
     # torch-directml refuses to scatter more elements than the target has.
     slots = constants.scalar(0, torch.int32, device).expand(max(count + 1, len(index) + block))
     while True:
@@ -42,7 +45,8 @@ def summed_rows(index: Tensor, rows: Tensor, count: int, by_products: bool = Fal
         if spare := -len(index) % size:
             index = torch.cat([index, constants.scalar(count, torch.int32, device).expand(spare)])
             rows = torch.cat([rows, zero.expand(spare, width)])
-        blocks, values = index.reshape(-1, size), rows.reshape(-1, size, width)
+        blocks = index.reshape(-1, size)
+        values = rows.reshape(-1, size, width)
         same = blocks[:, :, None] == blocks[:, None, :]
         totals = _multiplied_sum(same, values, zero) if by_products else _masked_sum(same, values, zero)
         parts.append(totals.reshape(-1, width))
@@ -53,7 +57,8 @@ def summed_rows(index: Tensor, rows: Tensor, count: int, by_products: bool = Fal
             return cast(take(torch.cat(parts), 0, slots[:count]), dtype)
         ends = blocks[:, :: size - 1].contiguous()
         counted = (ends == blocks[:, :1]).logical_xor(constants.iota(2, device) == 1)  # Not twice, if both are one.
-        index, rows = ends.view(-1), torch.where(counted[:, :, None], totals[:, :: size - 1], zero).reshape(-1, width)
+        index = ends.view(-1)
+        rows = torch.where(counted[:, :, None], totals[:, :: size - 1], zero).reshape(-1, width)
 
 
 def _masked_sum(same: Tensor, values: Tensor, zero: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from keras_dml.runtime.native import aten
 
 @kernel(aten.signbit.default)
 def signbit(x: Tensor) -> Tensor:
-    """A tensor that has a NaN goes to the CPU. In a recorded step, which cannot stop to look, a NaN raises."""
+    """Comparisons. A tensor that has a NaN goes to the CPU, but in a recorded step a NaN raises."""
     computing(x.dtype)
     if not x.is_floating_point():
         return x < 0

@@ -18,7 +18,7 @@ from keras_dml.tensors import buffers, memory, wrappers
 
 def _normalizing(run: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     def normalize(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-        """Any rank and layout, in float32."""
+        """The native kernel in float32, for any rank and layout."""
         if half_to_float:
             raise Unsupported("the dtype changes")
         dim = layout.wrap_axis(dim, x.dim())
@@ -44,7 +44,10 @@ def logarithms_of_numbers(rows: Tensor) -> Tensor:
 
 @rough
 def _logarithms(rows: Tensor) -> Tensor:
-    """A row of two or more never adds up to 0, so 0 over its sum is either 0 or NaN."""
+    """The log-softmax of a matrix, with NaN spread along its row.
+
+    A row of two or more never adds up to 0, so 0 over its sum is either 0 or NaN.
+    """
     result = logarithms_of_numbers(rows)
     return reusing.add(result, constant(0, result) / result.sum(1, keepdim=True)) if rows.shape[1] > 1 else result
 

@@ -19,7 +19,7 @@ from keras_dml.torch_compat import OpOverload
 
 @kernel(aten.as_strided.default, raw=True)
 def as_strided(x: Tensor, size: list[int], stride: list[int], offset: int | None = None) -> Tensor:
-    """A view with an offset reads and writes its base's buffer."""
+    """A view. One with an offset reads and writes its base's buffer."""
     if len(size) != len(stride) or min((*size, *stride, offset or 0)) < 0:
         raise RuntimeError(f"as_strided: invalid size {size}, stride {stride} or storage offset {offset}")
     try:
@@ -33,7 +33,9 @@ def as_strided(x: Tensor, size: list[int], stride: list[int], offset: int | None
 
 @kernel(aten.as_strided_.default, raw=True)
 def as_strided_(x: Tensor, size: list[int], stride: list[int], offset: int | None = None) -> Tensor:
-    """`t_` and `unsqueeze_` end here. The native kernel also reshapes the tensor that x was detached from."""
+    """A change of view.
+    `t_` and `unsqueeze_` end here. The native kernel also reshapes the tensor that x was detached from.
+    """
     if offset and 0 not in size:
         raise NotImplementedError("DirectML cannot move a tensor's start in place. Use as_strided, which makes a view.")
     with buffers.viewing(x):
@@ -68,7 +70,7 @@ def tensor_split(x: Tensor, indices: Tensor, dim: int = 0) -> tuple[Tensor, ...]
 
 def _writing_to(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def scatter(x: Tensor, source: Tensor, *args: Any) -> Tensor:
-        """torch's own kernel needs a storage."""
+        """A copy, written to through a view. torch's own kernel needs a storage."""
         result = x.clone()
         part = view(result, *args)
         if part.shape != source.shape:

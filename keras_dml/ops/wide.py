@@ -15,7 +15,7 @@ _BIT = 1 << 31
 
 @functools.cache
 def _is_misordered(device: torch.device) -> bool:
-    """Asked of each adapter, since the remedy would be a fault on one that compares rightly."""
+    """Whether an adapter has this fault. The remedy would be a fault on one that compares rightly."""
     with native.unrecorded():
         large, small = (constants.scalar(value, torch.int64, device) for value in (_BIT, 1))
         return bool(memory.fetch(apply(pointwise.lt, large, small, dtype=torch.bool)))

@@ -36,18 +36,27 @@ class Slide(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     @property
+    def room(self) -> int:
+        """How far a window can move within the padded input."""
+        return self.length + 2 * self.padding - self.span
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether `ceil_mode` has a remainder to round up."""
+        return self.ceil_mode and self.room % self.stride > 0
+
+    @property
     def windows(self) -> int:
         """How many there are. With `ceil_mode` the last may overhang, but it may not start after the input."""
-        room = self.length + 2 * self.padding - self.span
         if not self.ceil_mode:
-            return room // self.stride + 1
-        last = -(-room // self.stride)
+            return self.room // self.stride + 1
+        last = -(-self.room // self.stride)
         return last if last * self.stride >= self.length + self.padding else last + 1
 
     @property
     def overhang(self) -> int:
         """How far the last window reaches past the padding."""
-        return max((self.windows - 1) * self.stride + self.span - self.length - 2 * self.padding, 0)
+        return max((self.windows - 1) * self.stride - self.room, 0)
 
     def places(self) -> Tensor:
         """A CPU matrix of where in the input each tap of each window lies. Those in the padding are out of range."""

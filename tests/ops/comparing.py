@@ -17,7 +17,8 @@ def place(x, device, layout="contiguous"):
     """A copy of x on a device. The gaps of its buffer hold a value that would show in a result."""
     if not isinstance(x, torch.Tensor):
         return device if isinstance(x, (str, torch.device)) and str(x) == "cpu" else x
-    data, backwards = x.detach().resolve_conj(), list(reversed(range(x.dim())))
+    data = x.detach().resolve_conj()
+    backwards = list(reversed(range(x.dim())))
     if layout == "contiguous":
         result = data.clone().to(device)
     elif layout == "permuted":

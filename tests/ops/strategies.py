@@ -13,7 +13,8 @@ INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 DTYPES = [*FLOATS, *INTEGERS, torch.bool]
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0]
 
-dtypes, layouts = st.sampled_from(DTYPES), st.sampled_from(LAYOUTS)
+dtypes = st.sampled_from(DTYPES)
+layouts = st.sampled_from(LAYOUTS)
 scalars = st.sampled_from([0, 1, -1, 2, 7, -3, 100, 0.5, -2.5, 1e-3, 0.0, True, False])
 
 
@@ -32,7 +33,8 @@ def seeded(examples):
 
 def values(shape, dtype=torch.float32, seed=0, extreme=False):
     """With `extreme`, integers span their dtype, and floats include NaN, infinities and both zeros."""
-    generator, shape = torch.Generator().manual_seed(seed), tuple(shape)
+    generator = torch.Generator().manual_seed(seed)
+    shape = tuple(shape)
     if dtype is torch.bool:
         return torch.rand(shape, generator=generator) < 0.5
     rare = torch.rand(shape, generator=generator) < 0.3 * extreme
@@ -51,7 +53,8 @@ def shapes(min_rank=0, max_rank=7, empty=True):
 
 @st.composite
 def tensors(draw, shape=None, dtype=None, extreme=False, gradient=True):
-    shape, dtype = draw(shapes()) if shape is None else shape, dtype or draw(dtypes)
+    shape = draw(shapes()) if shape is None else shape
+    dtype = dtype or draw(dtypes)
     result = values(shape, dtype, draw(st.integers(0, 999)), extreme)
     return result.requires_grad_(gradient and not extreme and dtype is torch.float32)
 

@@ -64,8 +64,8 @@ def test_sinc_near_zero(device):
         lambda x: torch._weight_norm(x[0], x[1], 0),
         lambda x: torch.addr(x, x[0].half(), x[1]),
         lambda x: torch.special.xlog1py(x, x.long()),
+        lambda x: (torch.special.xlog1py(x, 2.0), torch.special.xlog1py(2, x)),
     ],
-    ids=["wide margin", "negative margin", "weight norm of a vector", "addr of two dtypes", "xlog1py of two dtypes"],
 )
 def test_other_arguments_go_to_the_cpu(device, function):
     check(device, function, values([4, 4]).requires_grad_())
@@ -86,6 +86,9 @@ def test_other_arguments_go_to_the_cpu(device, function):
         lambda x: torch.renorm(x, 2, 2, 1),
         lambda x: torch.renorm(x[0], 2, 0, 1),
         lambda x: torch._addmm_activation(x, x, x[:3]),
+        lambda x: torch._addmm_activation(x, x[:1], x),
+        lambda x: torch._addmm_activation(x[0], x[:, :3], x),
+        lambda x: torch.addr(x.int(), x[0].int(), x[0].int(), alpha=2**40),
     ],
 )
 def test_invalid_arguments_raise_the_cpus_error(device, function):

@@ -64,7 +64,8 @@ def test_broadcast_gradients(device, name, data, shape, layout):
 @seeded(30)
 @given(x=some.tensors(extreme=True), scalar=some.scalars, first=st.booleans(), as_tensor=st.booleans())
 def test_scalar_on_either_side(device, name, x, scalar, first, as_tensor):
-    function, other = getattr(operator, name), torch.tensor(scalar) if as_tensor else scalar  # It stays on the CPU.
+    function = getattr(operator, name)
+    other = torch.tensor(scalar) if as_tensor else scalar  # It stays on the CPU.
     check(device, lambda y: function(other, y) if first else function(y, other), x)
 
 
@@ -144,7 +145,8 @@ def test_integer_division_is_exact(device, dtype):
     info = torch.iinfo(dtype)
     a, b = (values([3000], dtype, seed, extreme=True) >> values([3000], dtype, seed + 2).abs() * 3 for seed in (0, 1))
     edges = torch.tensor([info.min, info.min + 1, info.max, info.max - 1, 1, 2, 3, 0], dtype=dtype)
-    a, b = torch.cat([a, edges.repeat(8)]), torch.cat([b, edges.repeat_interleave(8)])
+    a = torch.cat([a, edges.repeat(8)])
+    b = torch.cat([b, edges.repeat_interleave(8)])
     b = b.masked_fill(b == 0, 5)
     check(device, lambda a, b: (a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"), a // 7, 100 % b), a, b)
 
@@ -193,7 +195,8 @@ def test_expanded_operands(device):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32], ids=str)
 def test_shifts_stay_on_the_device(device, dtype):
-    x, counts = values([40, 1], dtype, extreme=True), torch.arange(-2, 36).to(dtype)
+    x = values([40, 1], dtype, extreme=True)
+    counts = torch.arange(-2, 36).to(dtype)
     x[:2, 0] = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max])
     check(device, lambda a, b: (a << b, a >> b, a << 4, a >> 3, a.bitwise_right_shift(b)), x, counts)
 

@@ -52,7 +52,8 @@ def test_a_padded_convolution_with_one_window(device, x, weight, options):
 
 @pytest.mark.parametrize("batch", [2, 30])
 def test_a_weights_gradient_is_summed_over_few_or_many_values(device, batch):
-    x, weight = values([batch, 32, 4, 4]), values([32, 32, 3, 3]).requires_grad_()
+    x = values([batch, 32, 4, 4])
+    weight = values([32, 32, 3, 3]).requires_grad_()
     check(device, F.conv2d, x, weight)
 
 
@@ -61,7 +62,8 @@ def test_a_weights_gradient_is_summed_over_few_or_many_values(device, batch):
 @seeded(25)
 @given(data=st.data(), layout=some.layouts, ceil_mode=st.booleans(), flag=st.booleans(), ties=st.booleans())
 def test_pooling(device, rank, kind, data, layout, ceil_mode, flag, ties):
-    x, size = floats(data, *ints(data, 2, 1, 2), *ints(data, rank, 4, 7)), ints(data, rank, 1, 4)
+    x = floats(data, *ints(data, 2, 1, 2), *ints(data, rank, 4, 7))
+    size = ints(data, rank, 1, 4)
     x = x.detach().round().requires_grad_() if ties else x
     window = size, ints(data, rank, 1, 3), [data.draw(st.integers(0, width // 2)) for width in size]
     options = {"ceil_mode": ceil_mode, "return_indices" if kind == "max" else "count_include_pad": flag}
@@ -119,7 +121,8 @@ def test_normalization(device, data, rest, layout, flags):
     channels = 1 if single else 4
     x = floats(data, 5, channels, *rest)
     weight, bias = (floats(data, channels).requires_grad_(not frozen) for _ in range(2))
-    mean, variance = values([channels]), values([channels]).abs() + 0.5
+    mean = values([channels])
+    variance = values([channels]).abs() + 0.5
     check(device, F.batch_norm, x, mean, variance, weight, bias, training, layout=layout, tolerance=2e-5)
     check(device, lambda x, *affine: F.layer_norm(x.movedim(1, -1), [4], *affine), x, weight, bias, tolerance=2e-5)
     check(device, F.group_norm, floats(data, 2, 4, 3, *rest), 2, weight, bias, tolerance=2e-5)
@@ -127,10 +130,13 @@ def test_normalization(device, data, rest, layout, flags):
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 2), (4, 9), (2, 3, 4)], ids=str)
 def test_adaptive_max_pooling_stays_on_the_device(device, size):
-    pool, x = getattr(F, f"adaptive_max_pool{len(size)}d"), values([2, 3, 5, 7]).round().requires_grad_()
+    pool = getattr(F, f"adaptive_max_pool{len(size)}d")
+    x = values([2, 3, 5, 7]).round().requires_grad_()
     check(device, pool, x, size, return_indices=True, layout="offset")
 
 
 def test_the_gradient_through_frozen_batch_normalization_stays_on_the_device(device):
-    x, weight, mean = values([4, 3, 2]).requires_grad_(), values([3], seed=1).requires_grad_(), values([3], seed=2)
+    x = values([4, 3, 2]).requires_grad_()
+    weight = values([3], seed=1).requires_grad_()
+    mean = values([3], seed=2)
     check(device, F.batch_norm, x, mean, mean.exp(), weight, weight, training=False)

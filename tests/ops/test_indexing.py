@@ -75,14 +75,16 @@ def test_a_nan_stays_in_its_own_slot(device):
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize("image", [[], [2, 3]])
 def test_weighted_cross_entropy(device, reduction, image):
-    logits, labels = values([6, 5, *image]).requires_grad_(), indices([6, *image], 5)
+    logits = values([6, 5, *image]).requires_grad_()
+    labels = indices([6, *image], 5)
     check(device, F.cross_entropy, logits, labels, values([5]).abs(), ignore_index=2, reduction=reduction)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 5, 130, 1 << 14, (1 << 17) + 1])
 @pytest.mark.parametrize("place", [0, -1])
 def test_one_bad_index_among_any_number_raises_once(device, count, place):
-    x, good = torch.arange(3.0).to(device), torch.ones(count, dtype=torch.int64)
+    x = torch.arange(3.0).to(device)
+    good = torch.ones(count, dtype=torch.int64)
     bad = good.clone()
     bad[place] = 3
     x.index_select(0, bad.to(device))

@@ -35,7 +35,8 @@ def _steps(device, optimizer, **options):
 
 def case_float_times_bool(device):  # microsoft/DirectML#737
     """A new tensor made from float times bool comes out as bool too."""
-    x, keep = _randn(6).to(device), (_randn(6, seed=1) > 0).to(device)
+    x = _randn(6).to(device)
+    keep = (_randn(6, seed=1) > 0).to(device)
     return [x * keep, keep * x]
 
 
@@ -51,10 +52,13 @@ def case_unreduced_cross_entropy_grad(device):  # microsoft/DirectML#739, #740
 
 def case_element_assignment(device):  # microsoft/DirectML#696
     """Window sums stored one element at a time add up to something other than the CPU's total."""
-    image, taps = _randn(2, 4, 4).to(device), _randn(2, 3, 3, seed=1).to(device)
+    image = _randn(2, 4, 4).to(device)
+    taps = _randn(2, 3, 3, seed=1).to(device)
     out = torch.zeros(2, 2, 2).to(device)
     for n in range(8):
-        c, row, col = n // 4, n // 2 % 2, n % 2
+        c = n // 4
+        row = n // 2 % 2
+        col = n % 2
         out[c, row, col] = (image[c, row : row + 3, col : col + 3] * taps[c]).sum()
     return [out, out.sum(0)]
 
@@ -107,13 +111,16 @@ def case_batch_norm_running_stats(device):  # microsoft/DirectML#359, #362
 
 def case_layer_norm_of_view(device):  # microsoft/DirectML#588
     """Layer normalisation of a transposed view reads the data in the wrong order."""
-    x, scale, shift = _randn(2, 5, 5).to(device), _randn(5, seed=1).to(device), _randn(5, seed=2).to(device)
+    x = _randn(2, 5, 5).to(device)
+    scale = _randn(5, seed=1).to(device)
+    shift = _randn(5, seed=2).to(device)
     return [F.layer_norm(view, (5,), scale, shift) for view in (x.transpose(1, 2), x[:, ::2])]
 
 
 def case_half_power(device):  # microsoft/DirectML#370
     """Half-precision powers land one rounding step away from the CPU's. Direct3D allows that much, and no more."""
-    base, power = torch.tensor([0.6094, 1.7, 0.21]).half(), torch.tensor([0.5024, -0.8, 1.3]).half()
+    base = torch.tensor([0.6094, 1.7, 0.21]).half()
+    power = torch.tensor([0.5024, -0.8, 1.3]).half()
     return base.to(device) ** power.to(device)
 
 
@@ -141,7 +148,8 @@ def case_conv3d(device):  # microsoft/DirectML#663
 
 def case_group_norm_grad(device):  # microsoft/DirectML#678
     """Training through group normalisation fails after falling back to the CPU."""
-    x, norm = _leaf(device, 2, 4, 3, 3), _seeded(torch.nn.GroupNorm(2, 4), device)
+    x = _leaf(device, 2, 4, 3, 3)
+    norm = _seeded(torch.nn.GroupNorm(2, 4), device)
     (norm(x) * _randn(2, 4, 3, 3, seed=1).to(device)).sum().backward()
     return [x.grad, norm.weight.grad, norm.bias.grad]
 
@@ -207,7 +215,8 @@ def case_var_std(device):
 
 def case_conv_transpose_output_padding(device):
     """A transposed convolution with output padding gives wrong values."""
-    x, w = _randn(1, 4, 4, 4).to(device), _randn(4, 2, 3, 3, seed=1).to(device)
+    x = _randn(1, 4, 4, 4).to(device)
+    w = _randn(4, 2, 3, 3, seed=1).to(device)
     return F.conv_transpose2d(x, w, stride=2, padding=1, output_padding=1)
 
 
@@ -232,7 +241,8 @@ def case_max_pool_indices(device):
 
 def case_where_and_masked_fill(device):
     """Selecting by mask may go wrong with broadcasting or infinities."""
-    x, mask = _randn(3, 4).to(device), torch.tensor([True, False, False, True]).to(device)
+    x = _randn(3, 4).to(device)
+    mask = torch.tensor([True, False, False, True]).to(device)
     return [x.masked_fill(mask, -torch.inf), torch.where(mask, x, 0.0)]
 
 

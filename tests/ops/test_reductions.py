@@ -51,7 +51,8 @@ def test_log_softmax_beside_nan_or_infinity(device):
 
 
 def test_int64_is_ordered_across_its_two_words(device):
-    highs, lows = (0, -1, 1, 2**31 - 1, -(2**31)), (0, 5, 2**31 - 1, 2**31, 2**32 - 1)
+    highs = (0, -1, 1, 2**31 - 1, -(2**31))
+    lows = (0, 5, 2**31 - 1, 2**31, 2**32 - 1)
     pairs = torch.cartesian_prod(*[torch.tensor([high * 2**32 + low for high in highs for low in lows])] * 2)
 
     def function(x):
@@ -84,7 +85,8 @@ def test_matmul(device, data, batch, sizes, dtype, layout):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int8, torch.uint8], ids=str)
 def test_large_integer_matmul_is_exact_on_the_device(device, dtype):
-    a, b = values([120, 300], dtype, 1, extreme=True), values([300, 130], dtype, 2, extreme=True)
+    a = values([120, 300], dtype, 1, extreme=True)
+    b = values([300, 130], dtype, 2, extreme=True)
     check(device, torch.mm, a, b)
 
 
@@ -96,7 +98,8 @@ def test_bucketize(device, x, edges, right):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bool], ids=str)
 def test_attention_takes_a_mask_and_is_causal(device, dtype):
-    query, mask = values([2, 2, 4, 3]).requires_grad_(), values([4, 4], dtype).fill_diagonal_(1)
+    query = values([2, 2, 4, 3]).requires_grad_()
+    mask = values([4, 4], dtype).fill_diagonal_(1)
     check(device, torch.nn.functional.scaled_dot_product_attention, query, query, query, mask, is_causal=True)
 
 

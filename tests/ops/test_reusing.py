@@ -45,7 +45,8 @@ def test_normalizations(name, device):
 
 @pytest.mark.parametrize(("name", "most"), [("silu", 3), ("gelu", 3), ("gelu_tanh", 5)])
 def test_buffers_of_both_passes(name, most, device, monkeypatch):
-    sizes, allocate = [], buffers.allocate
+    sizes = []
+    allocate = buffers.allocate
     monkeypatch.setattr(buffers, "allocate", lambda shape, *rest: sizes.append(shape) or allocate(shape, *rest))
     evaluate(ACTIVATIONS[name], (large(),), {}, device)
     assert sum(math.prod(shape) > SMALL for shape in sizes) <= most + 2  # The input and its upstream gradient.

@@ -36,7 +36,8 @@ def recorded(function, x):
 
 @pytest.mark.parametrize("name", CASES)
 def test_eager_and_replayed_draws_are_those_of_the_cpu(name, device):
-    expected, x = seeded(CASES[name], WEIGHTS), WEIGHTS.to(device)
+    expected = seeded(CASES[name], WEIGHTS)
+    x = WEIGHTS.to(device)
     torch.testing.assert_close(seeded(CASES[name], x), expected)
     recording = recorded(CASES[name], x)  # It refuses a step that reads back.
     torch.testing.assert_close(seeded(lambda x: recording([x])[0], x), expected)

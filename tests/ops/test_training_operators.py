@@ -27,7 +27,8 @@ def check_on_device(device, function, *args, **options):
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 2}, {"include_last_offset": True}])
 def test_bags_with_repeats_padding_and_none_in_them(mode, options, device):
-    ids, offsets = torch.tensor([1, 2, 2, 7, 0, 2, 5, 5, 3, 8, 1]), torch.tensor([0, 0, 5, 6, 11])
+    ids = torch.tensor([1, 2, 2, 7, 0, 2, 5, 5, 3, 8, 1])
+    offsets = torch.tensor([0, 0, 5, 6, 11])
     check_on_device(device, lambda *x: F.embedding_bag(*x, mode=mode, **options), ids, numbers(9, 4), offsets)
 
 
@@ -62,7 +63,8 @@ def test_a_spectrogram(device):
 def test_views_of_a_spectrum_see_a_write_to_it(device):
     def written(x):
         spectrum = torch.fft.rfft(x)
-        part, row = spectrum.imag, spectrum[1]
+        part = spectrum.imag
+        row = spectrum[1]
         row.mul_(1j)
         return part.cpu(), spectrum.cpu()
 
@@ -77,7 +79,8 @@ def test_cumprod_with_zeros(device):
 
 @pytest.mark.parametrize("invert", [False, True])
 def test_isin(invert, device):
-    x, among = torch.tensor([[1, 5], [2**40, -3]]), torch.tensor([2**40, 0, 1, 1])
+    x = torch.tensor([[1, 5], [2**40, -3]])
+    among = torch.tensor([2**40, 0, 1, 1])
     check_on_device(device, lambda x, y: torch.isin(x, y, invert=invert) ^ torch.isin(x, 5), x, among)
 
 
@@ -103,7 +106,8 @@ def test_ctc_with_repeats_short_inputs_and_no_alignment(options, device):
 def test_fused_optimizers_under_a_scaler_that_skips_a_step(kind, options, device):
     def train(where, **how):
         weights = [numbers(3, size).detach().to(where).requires_grad_() for size in (1, 4)]
-        optimizer, scaler = kind(weights, 0.1, **options, **how), torch.amp.GradScaler(torch.device(where).type, 64)
+        optimizer = kind(weights, 0.1, **options, **how)
+        scaler = torch.amp.GradScaler(torch.device(where).type, 64)
         for factor in (1, 2, torch.inf, 3):
             optimizer.zero_grad()
             scaler.scale(sum(x.square().sum() for x in weights) * factor).backward()

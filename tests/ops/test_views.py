@@ -134,7 +134,8 @@ def test_an_offset_view_is_copied_pickled_and_trained(device):
 @pytest.mark.parametrize("as_parameter", [False, True])
 def test_a_wrapper_is_saved_as_any_other_tensor(device, dtype, as_parameter):
     view = torch.arange(6.0).to(device, dtype)[2:]
-    view, file = torch.nn.Parameter(view) if as_parameter else view, io.BytesIO()
+    view = torch.nn.Parameter(view) if as_parameter else view
+    file = io.BytesIO()
     torch.save(view, file)
     assert b"keras_dml" not in file.getvalue()
     for loaded in (pickle.loads(pickle.dumps(view)), torch.load(io.BytesIO(file.getvalue()), weights_only=True)):

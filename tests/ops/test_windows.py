@@ -82,6 +82,12 @@ def test_average_pooling(device, rank, data, layout, flags):
     check(device, pool, x.requires_grad_(), *window(data, rank), ceil_mode, with_padding, *divisor, layout=layout)
 
 
+def test_ceil_mode_drops_a_window_that_starts_in_the_padding(device):
+    x = values([2, 3, 5, 5], extreme=True).requires_grad_()
+    check(device, F.max_pool2d, x, 2, 2, 1, ceil_mode=True, return_indices=True)
+    check(device, F.avg_pool2d, x, 2, 2, 1, ceil_mode=True, count_include_pad=False)
+
+
 def test_a_divisor_of_one_gives_exact_sums(device):
     check(device, F.avg_pool2d, values([2, 3, 20, 20]).round(), 7, 1, 3, divisor_override=1, tolerance=0)
 

@@ -48,7 +48,7 @@ ON_CPU = {
     "rounded division|round to decimals": """
         __rmod__ div.floor_rounding:float* div.trunc_rounding:float* floor_divide:float* fmod:float* remainder:float*
         round.decimals_3 round.decimals_neg_3""",
-    "decomposition does not suit": "addr:uint8,bool logit:float16",
+    "decomposition does not suit": "addr:uint8,bool logit:float16 renorm:float16",
     "a mask selects": "__getitem__:float32 index_put",
     "cannot scatter": """
         scatter:float* scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean:*int* scatter_reduce.prod""",

@@ -79,7 +79,8 @@ def calls(name, dtype, modes, limit):
 
 def compare(name, dtype, device, modes, limit):
     """By each sample's label, how the adapter differs, or None."""
-    found, usual = {}, TOLERANCE.get(dtype, TOLERANCE[torch.float32])
+    found = {}
+    usual = TOLERANCE.get(dtype, TOLERANCE[torch.float32])
     for label, layout, sample, call in calls(name, dtype, modes, limit):
         try:
             expected = _seeded(call, "cpu", layout)
@@ -88,7 +89,8 @@ def compare(name, dtype, device, modes, limit):
         try:
             actual = _seeded(call, device, layout)
             if is_undetermined(label):
-                actual, expected = _blanked(actual), _blanked(expected)
+                actual = _blanked(actual)
+                expected = _blanked(expected)
             wider = [tolerance for entries, tolerance in TOLERANCES.items() if matching(entries, label)]
             assert_same(actual, expected, max([usual, *wider]))
             found[label] = None
@@ -99,9 +101,11 @@ def compare(name, dtype, device, modes, limit):
 
 def accepted_errors(name, device):
     """A line for each invalid sample that the CPU refuses and the adapter does not."""
-    op, found = OPERATORS[name], []
+    op = OPERATORS[name]
+    found = []
     for case in op.error_inputs("cpu") if op.error_inputs_func else ():
-        sample, raised = case.sample_input, []
+        sample = case.sample_input
+        raised = []
         if "up to 64 dims" in str(case.error_regex):
             continue  # The arguments are valid, and only the CPU's kernel has this limit.
         for where in ("cpu", device):

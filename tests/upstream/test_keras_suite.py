@@ -27,7 +27,8 @@ EXPECTED = {
 
 def outcomes(paths, device, folder):
     """Each test's last record."""
-    log, root = folder / "outcomes.jsonl", Path(keras_dml.__file__).parents[1]
+    log = folder / "outcomes.jsonl"
+    root = Path(keras_dml.__file__).parents[1]
     settings = {
         "KERAS_HOME": str(folder),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")])),
@@ -60,7 +61,8 @@ def test_what_passes_on_the_cpu_passes(device, tmp_path, paths):
         stop("this Keras is published without its tests; 3.15 is the newest that has them")
     software = keras_dml.list_devices()[device.index].software
     rows = outcomes(paths.split(), "software" if software else str(device.index), tmp_path)
-    passed, failed = having("passed", rows), [test for test in having("failed", rows) if "::" in test]
+    passed = having("passed", rows)
+    failed = [test for test in having("failed", rows) if "::" in test]
     assert passed
     if failed:
         failed = having("passed", outcomes(failed, "cpu", tmp_path))

@@ -15,7 +15,10 @@ from keras_dml.tensors.recompute import Recompute
 
 
 class Relu(torch.autograd.Function):
-    """A small tensor takes the fewest dispatches, through a mask. A large one avoids bool, which is slow."""
+    """ReLU with its gradient.
+
+    A small tensor takes the fewest dispatches, through a mask. A large one avoids bool, which is slow.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -33,7 +36,7 @@ class Relu(torch.autograd.Function):
 
 
 class Relu6(torch.autograd.Function):
-    """Makes the gradient's mask in the forward pass, since it is a quarter of the input's size."""
+    """ReLU6 that keeps only its gradient's mask, which is a quarter of the input's size."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -57,7 +60,9 @@ class RecomputedActivation(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         link = buffers.restride(constant(0, x), x.shape, [0] * x.dim())
         ctx.save_for_backward(link, *recipe.ingredients)
-        ctx.make, ctx.function, ctx.gradient = recipe.make, function, gradient
+        ctx.make = recipe.make
+        ctx.function = function
+        ctx.gradient = gradient
         ctx.set_materialize_grads(False)
         return function(x), link
 

@@ -12,8 +12,10 @@ from keras_dml.ops.matmul import product
 from keras_dml.tensors import constants, memory, wrappers
 from keras_dml.tensors.autograd_graph import needs_formula
 
-_LONG, _WHOLE = 512, 1 << 24  # With fewer keys, or no more scores, they are all held at once.
-_BLOCK, _FEWEST = 1 << 23, 32  # The scores of a block, and its queries at least.
+_LONG = 512  # With fewer keys, all scores are held at once.
+_WHOLE = 1 << 24  # So they are if there are no more than this.
+_BLOCK = 1 << 23  # The scores of a block.
+_FEWEST = 32  # The fewest queries of a block.
 # It takes a query, a key, a value, a mask or a bias, and the place of the first query.
 Attend = Callable[[Tensor, Tensor, Tensor, Any, int], Tensor]
 
@@ -30,7 +32,7 @@ def _batch(x: Tensor) -> Tensor:
 
 
 def _wide(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Scores would overflow in float16."""
+    """The scaled query, the key and the value in float32, since scores would overflow in float16."""
     return query.float() if scale == 1 else query.float() * scale, key.float(), value.float()
 
 
@@ -42,7 +44,7 @@ def _formula(query: Tensor, key: Tensor, value: Tensor, bias: Any, factors: Any,
 
 
 class Attention(torch.autograd.Function):
-    """Takes (batch, heads, length, width) tensors, and gives float32.
+    """Attention with its gradient. It takes (batch, heads, length, width) tensors, and gives float32.
 
     `bias` is added to the scores, and `factors` multiply the weights, as dropout does. The score-sized tensors are
     never transposed: where a product needs that, the small operand is transposed instead.
@@ -50,7 +52,9 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, factors: Any, scale: float) -> Tensor:
-        given, lead, ctx.scale = (query, key, value), query.shape[:2], scale
+        given = (query, key, value)
+        lead = query.shape[:2]
+        ctx.scale = scale
         query, key, value = _wide(*given, scale)
         scores = product(_batch(query), _batch(key.mT)).unflatten(0, lead)
         weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
@@ -66,7 +70,8 @@ class Attention(torch.autograd.Function):
             formula = functools.partial(_formula, scale=ctx.scale)
             return differentiable_gradients(ctx, formula, (query, key, value, bias, factors), (grad,))
         query, key, value = _wide(query, key, value, ctx.scale)
-        lead, kept = query.shape[:2], weights if kept is None else kept
+        lead = query.shape[:2]
+        kept = weights if kept is None else kept
         for_value = product(_batch(grad.mT), _batch(kept)).unflatten(0, lead).mT
         scores = product(_batch(grad), _batch(value.mT)).unflatten(0, lead).mul_(kept)
         scores.add_(weights * -scores.sum(-1, keepdim=True))
@@ -80,17 +85,19 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None, factors: Tensor | None = None
 ) -> Tensor:
     """Attention over Keras's (batch, length, heads, width) tensors. Several query heads may share a key head."""
-    dtype, heads = query.dtype, query.shape[2]
+    dtype = query.dtype
+    heads = query.shape[2]
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if dtype is torch.float32:  # Scaled once, it serves both passes. A float16 one is kept as it is, at half the size.
-        query, scale = query * scale, 1
+        query = query * scale
+        scale = 1
     key, value = (x[:, :, None].expand(len(query), -1, heads // x.shape[1], -1, -1).flatten(1, 2) for x in (key, value))
     result = Attention.apply(query, key, value, None if bias is None else bias.float(), factors, scale)
     return result.transpose(1, 2).to(dtype)
 
 
 class _Block(torch.autograd.Function):
-    """It keeps only its inputs."""
+    """Attention for one block of queries. It keeps only its inputs for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, first: int, function: Attend) -> Tensor:
@@ -104,12 +111,15 @@ class _Block(torch.autograd.Function):
 
 
 def in_blocks(function: Attend, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """A long sequence takes its queries a block at a time, and the backward pass makes each block's scores again."""
-    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+    """Attention over a long sequence, a block of queries at a time. The backward pass makes the scores again."""
+    (batch, queries, heads, _) = query.shape
+    keys = key.shape[1]
     rows = max(_BLOCK // (batch * heads * keys), _FEWEST)
     if keys < _LONG or batch * heads * queries * keys <= _WHOLE or rows >= queries:
         return function(query, key, value, mask, 0)
-    key, value, starts = key.float(), value.float(), range(0, queries, rows)  # Their gradients add up in float32.
+    key = key.float()  # Its gradients add up in float32, as the value's do.
+    value = value.float()
+    starts = range(0, queries, rows)
     has_rows = mask is not None and mask.dim() > 1 and mask.shape[-2] > 1
     masks = mask.split(rows, -2) if mask is not None and has_rows else [mask] * len(starts)
     blocks = zip(query.split(rows, 1), masks, starts, strict=True)

@@ -35,11 +35,12 @@ def _paths(emitted: Tensor, labels: Tensor) -> Tensor:
 
 
 class _Ctc(torch.autograd.Function):
-    """Like torch's, its gradient takes the input to be a log-softmax."""
+    """The CTC loss with its gradient, which, like torch's, takes the input to be a log-softmax."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, labels: Tensor, times: Tensor, states: Tensor, zero_infinity: bool) -> Tensor:
-        (steps, count, _), width = x.shape, labels.shape[1]
+        (steps, count, _) = x.shape
+        width = labels.shape[1]
         is_state = constants.iota(width, x.device) < states[:, None]
         emitted = x.gather(2, labels.expand(steps, count, width)).masked_fill(~is_state, -math.inf)
 

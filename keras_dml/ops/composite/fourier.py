@@ -11,7 +11,8 @@ from keras_dml.runtime.native import aten
 from keras_dml.tensors import constants, spectra
 
 Parts = tuple[Tensor, Tensor]
-_DIRECT, _LONGEST = 128, 2048  # A longer transform is cut in two if it can be, and past the second it must be.
+_DIRECT = 128  # A longer transform is cut in two if it can be.
+_LONGEST = 2048  # A longer one must be.
 
 
 def _factor(length: int) -> int:
@@ -36,7 +37,7 @@ def _roots(rows: int, columns: int, length: int, device: torch.device) -> Parts:
 
 
 def transform(real: Tensor, imaginary: Tensor | None) -> Parts:
-    """Along the last axis. A long one is made of short ones, as by Cooley and Tukey."""
+    """The Fourier transform along the last axis. A long one is made of short ones, as by Cooley and Tukey."""
     length = real.shape[-1]
     if length <= _DIRECT or (rows := _factor(length)) == 1:
         cosines, sines = _roots(length, length, length, real.device)
@@ -55,6 +56,7 @@ def of_real(x: Tensor, dims: list[int], normalization: int, one_sided: bool) -> 
         raise Unsupported(f"it has no kernel for {x.dtype}")
     if len(dims) != 1 or not suits(length := x.shape[dims[0]]):
         raise Unsupported("only one axis is transformed on the device, if its length has small factors")
-    kept, factor = length // 2 + 1 if one_sided else length, length ** (-normalization / 2)
+    kept = length // 2 + 1 if one_sided else length
+    factor = length ** (-normalization / 2)
     parts = transform(x.movedim(dims[0], -1), None)
     return spectra.joined(*((y[..., :kept] * factor).movedim(-1, dims[0]) for y in parts))

@@ -48,7 +48,8 @@ class BatchNorm(torch.autograd.Function):
         y = cast(x, torch.float32)
         mean, variance = normalization.moments(y, axis)
         ctx.save_for_backward(x, weight, bias, mean, variance)
-        ctx.axis, ctx.eps = axis, eps
+        ctx.axis = axis
+        ctx.eps = eps
         ctx.mark_non_differentiable(mean, variance)
         ctx.set_materialize_grads(False)
         return normalization.standardize(y, axis, mean, variance, eps, weight, bias), mean, variance
@@ -56,7 +57,9 @@ class BatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Gradients:
         x, weight, bias, mean, variance = ctx.saved_tensors
-        axis, eps, wanted = ctx.axis, ctx.eps, ctx.needs_input_grad
+        axis = ctx.axis
+        eps = ctx.eps
+        wanted = ctx.needs_input_grad
 
         def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
             y = torch.nn.functional.batch_norm(x.float().movedim(axis, 1), None, None, weight, bias, True, 0.0, eps)
@@ -87,7 +90,8 @@ class SparseCrossEntropy(torch.autograd.Function):
         if needs_formula(grad):
             loss = torch.nn.CrossEntropyLoss(reduction="none")
             return differentiable_gradients(ctx, lambda x: loss(x, target.long()), (logits,), (grad,))
-        factor, classes = grad[:, None].masked_fill(ignored, 0), logits.shape[1]
+        factor = grad[:, None].masked_fill(ignored, 0)
+        classes = logits.shape[1]
         if classes <= _FEW_CLASSES:
             rows = constants.table(("minus one-hot", classes), grad.device, lambda: -torch.eye(classes, device="cpu"))
             return _scaled(shares + take(rows, 0, index.reshape(-1)), factor, totals), None
@@ -96,5 +100,8 @@ class SparseCrossEntropy(torch.autograd.Function):
 
 
 def _scaled(rows: Tensor, factor: Tensor | float, totals: Tensor) -> Tensor:
-    """A row's shares add up to 1, or to NaN. So dividing by their total's root, in the same dispatch, spreads a NaN."""
+    """Each row of shares times its factor.
+
+    A row's shares add up to 1, or to NaN. So dividing by their total's root, in the same dispatch, spreads a NaN.
+    """
     return normalization.standardize(rows, 0, None, totals, 0.0, factor, None)

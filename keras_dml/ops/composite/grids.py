@@ -21,7 +21,7 @@ _A = -0.75  # Of torch's cubic.
 
 
 def _confined(place: Tensor, size: int, padding: int, aligned: bool) -> Tensor:
-    """As in torch, there is no gradient on the border itself."""
+    """Coordinates clamped to the image. As in torch, there is no gradient on the border itself."""
     if padding == _REFLECTION and (span := size - aligned):
         distance = (place + (0 if aligned else 0.5)).abs()
         rest = distance - (distance.detach() / (2 * span)).floor() * (2 * span)
@@ -56,9 +56,12 @@ def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool
         return torch_compat.kernel_at(aten.grid_sampler.default, Key.CompositeImplicitAutograd)(
             x, grid, mode, padding, aligned
         )
-    (count, channels, *sizes), axes = x.shape, []
+    (count, channels, *sizes) = x.shape
+    axes = []
     for axis, at in enumerate(reversed(grid.float().flatten(1, -2).unbind(2))):
-        taps, size, step = _taps(at, sizes[axis], mode, padding, aligned), sizes[axis], math.prod(sizes[axis + 1 :])
+        taps = _taps(at, sizes[axis], mode, padding, aligned)
+        size = sizes[axis]
+        step = math.prod(sizes[axis + 1 :])
         axes.append([(place.int().clamp(0, size - 1) * step, (place >= 0) & (place < size), w) for place, w in taps])
     joins: Any = torch.add, torch.logical_and, torch.mul
     rows, inside, weights = (

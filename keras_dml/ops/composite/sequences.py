@@ -44,15 +44,22 @@ def _times(gates: Tensor, block: int, out: Tensor) -> Tensor:
 
 
 def _scores(matrix: Tensor, rows: Tensor, states: Sequence[Tensor]) -> Tensor:
-    """All four blocks. A GRU's first takes no input: through weights of zero, an infinite one would make it NaN."""
-    scores, units = torch.mm(matrix, rows), states[0].shape[-2]
+    """The scores of a step's gates.
+
+    All four blocks. A GRU's first takes no input: through weights of zero, an infinite one would make it NaN.
+    """
+    scores = torch.mm(matrix, rows)
+    units = states[0].shape[-2]
     if len(states) == 1:
         _mm(matrix[:units, : units + 1], rows[: units + 1], out=scores[:units])
     return scores
 
 
 def _lstm_step(scores: Tensor, states: list[Tensor], hidden: Tensor) -> list[Tensor]:
-    """The blocks are candidate, input, forget and output. Writes the new hidden state to `hidden`."""
+    """One step of an LSTM.
+
+    The blocks are candidate, input, forget and output. Writes the new hidden state to `hidden`.
+    """
     gates, product = (buffers.empty(x.shape, x.dtype, x.device) for x in (scores, hidden))
     first = restride(gates, hidden.shape, hidden.stride())
     _sigmoid(scores, out=gates)
@@ -63,7 +70,10 @@ def _lstm_step(scores: Tensor, states: list[Tensor], hidden: Tensor) -> list[Ten
 
 
 def _gru_step(scores: Tensor, states: list[Tensor], hidden: Tensor) -> list[Tensor]:
-    """The blocks are the candidate's recurrent part, update, reset, and the candidate's input part."""
+    """One step of a GRU.
+
+    The blocks are the candidate's recurrent part, update, reset, and the candidate's input part.
+    """
     blocks = scores.view(4, *hidden.shape)
     gates = blocks[:3].sigmoid()
     candidate = _at(gates, 2).mul_(blocks[0]).add_(_at(blocks, 3)).tanh()
@@ -83,7 +93,8 @@ def _lstm_slopes(scores: Tensor, before: list[Tensor], after: list[Tensor]) -> l
 
 
 def _gru_slopes(scores: Tensor, before: list[Tensor], after: list[Tensor]) -> list[list[Tensor | None]]:
-    update, reset = scores[:, 1].sigmoid(), scores[:, 2].sigmoid()
+    update = scores[:, 1].sigmoid()
+    reset = scores[:, 2].sigmoid()
     gated = reset * scores[:, 0]
     candidate = (gated + scores[:, 3]).tanh()
     inner = (1 - update) * (1 - candidate * candidate)
@@ -93,7 +104,8 @@ def _gru_slopes(scores: Tensor, before: list[Tensor], after: list[Tensor]) -> li
 
 def _formula(rows: Tensor, matrix: Tensor, mask: Tensor | None, *states: Tensor) -> tuple[Tensor, ...]:
     """The same recurrence in plain differentiable operators."""
-    units, outputs = len(states[0]), []
+    units = len(states[0])
+    outputs = []
     for step, row in enumerate(rows):
         a, b, c, d = (matrix @ torch.cat([states[0], row[units:]])).chunk(4)
         if len(states) == 2:
@@ -119,7 +131,8 @@ class Recurrence(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, matrix: Tensor, mask: Tensor | None, *initial: Tensor) -> tuple[Tensor, ...]:
         advance = _lstm_step if len(initial) == 2 else _gru_step
         history = [[memory.contiguous(wrappers.plain(x)) for x in initial]]
-        units, row = len(initial[0]), _at(rows, 0)
+        units = len(initial[0])
+        row = _at(rows, 0)
         memory.copy(row[:units], history[0][0])
         for step in range(1, len(rows) + 1):
             scores = _scores(matrix, row, initial)
@@ -140,10 +153,12 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, for_outputs: Tensor | None, *for_final: Tensor | None) -> Gradients:
         rows, matrix, mask, *saved = ctx.saved_tensors
         count = len(for_final)
-        initial, after = saved[:count], saved[count:]
+        initial = saved[:count]
+        after = saved[count:]
         if needs_formula(for_outputs, *for_final):
             return differentiable_gradients(ctx, _formula, (rows, matrix, mask, *initial), (for_outputs, *for_final))
-        (steps, units, batch), zero = after[0].shape, rows.new_zeros(())
+        (steps, units, batch) = after[0].shape
+        zero = rows.new_zeros(())
         before = [torch.cat([first[None], rest[:-1]]) for first, rest in zip(initial, after, strict=True)]
         flat = torch.cat([before[0].transpose(0, 1), rows[:, units:].transpose(0, 1)]).flatten(1)
         passed = [0] if count == 1 else [1] if mask is None else [1, 0]  # The states that a step hands straight on.
@@ -198,7 +213,8 @@ def _slopes(
     scores: Tensor, before: list[Tensor], after: list[Tensor], mask: Tensor | None, passed: list[int]
 ) -> Tensor:
     """Coefficients as (time, new state, gradient, units * batch). The last gradients are the `passed` states'."""
-    count, zero = len(after), scores.new_zeros(())
+    count = len(after)
+    zero = scores.new_zeros(())
     table = (_lstm_slopes if count == 2 else _gru_slopes)(scores, before, after)[: 4 + len(passed)]
     if mask is not None:  # A masked step hands each state on unchanged.
         table = [
@@ -218,8 +234,10 @@ def run(x: Tensor, weights: Tensor, mask: Tensor | None, states: Sequence[Tensor
 
     `weights` is (units + 1 + features, 4 * units): its rows multiply the hidden state, 1 and the input.
     """
-    (batch, steps, _), units = x.shape, states[0].shape[1]
-    room, ones = x.new_zeros(()).expand(steps, units, batch), x.new_ones(()).expand(steps, 1, batch)
+    (batch, steps, _) = x.shape
+    units = states[0].shape[1]
+    room = x.new_zeros(()).expand(steps, units, batch)
+    ones = x.new_ones(()).expand(steps, 1, batch)
     rows = torch.cat([room, ones, x.permute(1, 2, 0)], 1)
     present = None if mask is None else wrappers.plain(mask.T[:, None])
     outputs, *final = Recurrence.apply(rows, weights.T, present, *(state.T for state in states))
