@@ -12,22 +12,21 @@ from tests.ops.fallbacks import NO_KERNEL
 # The cases that use the CPU fallback, by a regex for the reason that is reported. Each must go on doing so.
 ON_CPU = {
     NO_KERNEL: """
-        _batch_norm_with_update _native_batch_norm_legit _segment_* addbmm angle argwhere bincount cdist
-        cholesky* combinations conj_physical:float32 cummax cummin digamma erfc erfinv exp2 frexp gcd
-        geqrf grid_sampler_2d histc histogram* hypot i0 igamma* index_fill:float* index_reduce.* kthvalue
-        lcm lgamma linalg.cholesky* linalg.cond linalg.det* linalg.eig* linalg.householder_product
-        linalg.inv* linalg.ldl_* linalg.lstsq* linalg.lu* linalg.matrix_*:float32 linalg.norm*:float32 linalg.pinv*
-        linalg.qr linalg.slogdet linalg.solve* linalg.svd* linalg.tensorinv linalg.tensorsolve logaddexp2
-        logcumsumexp logdet lu lu_* masked.median masked_fill:float* masked_scatter masked_select matrix_exp
-        median mode mvlgamma.* nanmedian nextafter nn.functional.binary_cross_entropy nn.functional.channel_shuffle
-        nn.functional.embedding:float32 nn.functional.embedding_bag:float32 nn.functional.fractional_*
-        nn.functional.max_unpool* nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss
-        nn.functional.pdist nn.functional.rrelu nonzero* norm.nuc ormqr pca_lowrank pinverse
-        polygamma.* prod:float* put qr repeat_interleave signal.windows.kaiser special.airy_ai
+        _batch_norm_with_update _native_batch_norm_legit _segment_* addbmm angle argwhere bincount cdist cholesky*
+        combinations conj_physical:float32 cummax cummin digamma erfc erfinv exp2 frexp gcd geqrf grid_sampler_2d
+        histc histogram* hypot i0 igamma* index_fill:float* index_reduce.* kthvalue lcm lgamma linalg.cholesky*
+        linalg.cond linalg.det* linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_* linalg.lstsq*
+        linalg.lu* linalg.matrix_*:float32 linalg.norm*:float32 linalg.pinv* linalg.qr linalg.slogdet linalg.solve*
+        linalg.svd* linalg.tensorinv linalg.tensorsolve logaddexp2 logcumsumexp logdet lu lu_* masked.median
+        masked_fill:float* masked_scatter masked_select matrix_exp median mode mvlgamma.* nanmedian nextafter
+        nn.functional.channel_shuffle nn.functional.embedding:float32 nn.functional.embedding_bag:float32
+        nn.functional.fractional_* nn.functional.max_unpool* nn.functional.multi_margin_loss
+        nn.functional.multilabel_margin_loss nn.functional.pdist nn.functional.rrelu nonzero* norm.nuc ormqr
+        pca_lowrank pinverse polygamma.* prod:float* put qr repeat_interleave signal.windows.kaiser special.airy_ai
         special.bessel_* special.chebyshev_* special.erfcx special.hermite_* special.i*
-        special.laguerre_polynomial_l special.legendre_polynomial_p special.log_ndtr special.modified_* special.ndtri
-        special.polygamma.special_polygamma_n_0 special.scaled_* special.shifted_* special.spherical_bessel_j0
-        special.zeta svd* take:float* triangular_solve unique*
+        special.laguerre_polynomial_l special.legendre_polynomial_p special.log_ndtr special.modified_*
+        special.ndtri special.polygamma.special_polygamma_n_0 special.scaled_* special.shifted_*
+        special.spherical_bessel_j0 special.zeta svd* take:float* triangular_solve unique*
         nn.functional.ctc_loss:float64 nn.functional.grid_sample:float64""",
     "complex|another dtype": """
         cdouble cfloat chalf complex fft.fft2 fft.fft:float* fft.fftn fft.h* fft.ifft fft.ifft2 fft.ifftn fft.ihfft*
@@ -53,7 +52,7 @@ ON_CPU = {
     "cannot scatter": """
         scatter:float* scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean:*int* scatter_reduce.prod""",
     "not one sorted vector": "searchsorted",
-    "the dtype changes": "renorm:float32",
+    "the dtype changes": "renorm",
     "cannot shift": "bitwise_left_shift:int64 bitwise_right_shift:int64",
     "is for floats|only floats|integer (bounds|power|images)": """
         __rpow__:*int* _upsample_bilinear2d_aa:*int* nn.functional.avg_*:*int* nn.functional.conv*:*int*
