@@ -170,3 +170,8 @@ def gloo_options(address: str, timeout: datetime.timedelta) -> object:
     options._devices = [gloo.create_device(hostname=address)]
     options._timeout = timeout
     return options
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any]:
+    """torch's own formula for an operator, in Python and in terms of other operators."""
+    return torch._decomp.decomposition_table[op]
