@@ -9,6 +9,8 @@ Importing this package loads neither torch nor Keras.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# Python binds a subpackage's name when it first loads it. So `jit/` is loaded first, and the decorator takes the name.
+import keras_dml.jit as _jit_package  # noqa: F401
 from keras_dml.activation import current_device, memory_stats, synchronize, to_device, use_device
 from keras_dml.decorator import jit
 from keras_dml.engines.base import DeviceError

@@ -1,9 +1,8 @@
-"""`keras_dml.jit`. It loads torch and Keras only once the function is called on an adapter."""
+"""`keras_dml.jit`. It loads torch only once the function is called on an adapter."""
 
 import functools
-import importlib
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from keras_dml.activation import current_device
 
@@ -21,9 +20,11 @@ def jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         raise TypeError(f"jit takes a function, and not a {type(function).__name__}. Write @keras_dml.jit above one.")
 
     @functools.cache
-    def recorded() -> Callable[[Any], Result]:
-        importlib.import_module("keras")
-        return importlib.import_module("keras_dml.keras_patches.training.calls").Jitted(function)
+    def recorded() -> Callable[[object], Result]:
+        from keras_dml.jit import framework, replayed
+
+        framework.chosen_device = current_device
+        return replayed.Jitted(function)
 
     @functools.wraps(function, updated=())
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -17,9 +17,9 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.losses import loss as keras_loss
 from torch import Tensor
 
+from keras_dml.jit.user_code.libraries import foreign_code
 from keras_dml.keras_patches import versions
 from keras_dml.keras_patches.distribution import metrics, probing, steps
-from keras_dml.keras_patches.fast_paths import foreign_code
 from keras_dml.parallel import job
 from keras_dml.patching import Function, patch
 

@@ -9,7 +9,7 @@ import keras
 import torch
 from torch import Tensor
 
-from keras_dml.keras_patches.training import signatures
+from keras_dml.keras_patches.training import guarding
 from keras_dml.parallel import buckets, job
 from keras_dml.runtime import native
 
@@ -65,7 +65,7 @@ def _division() -> Hashable:
     return step and (_JOINS_BATCHES in vars(step.model) and (step.rows, step.is_uniform),)
 
 
-signatures.MORE_SETTINGS.append(_division)
+guarding.MORE_SETTINGS.append(_division)
 
 
 def agree(purpose: str, model: keras.Model, batch: Any, counts: bool = True) -> Step | None:

@@ -11,23 +11,28 @@ from keras.src.models.functional import Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
+from keras_dml.jit import replayed, signatures
+from keras_dml.jit.policy import DIRECT_CALL, Mode
+from keras_dml.jit.replayed import Replayed
 from keras_dml.keras_patches.fast_paths import overrides
 from keras_dml.keras_patches.models import placement
-from keras_dml.keras_patches.training import guards, jit_compile, replayed, signatures
-from keras_dml.keras_patches.training.calls import Call
+from keras_dml.keras_patches.training import jit_compile
+from keras_dml.keras_patches.training.guarding import CALL_ATTRIBUTE
 from keras_dml.patching import Function, patch
 
 
-def _recorded(owner: Any, name: str, function: Function, mode: Callable[[], Any]) -> Call:
+def _recorded(
+    owner: keras.Model | keras.Optimizer, name: str, function: Function, mode: Callable[[], Mode]
+) -> Replayed:
     own = vars(owner)
-    found = own.get(guards.DIRECT_CALL)
-    if found is None or found._root is not owner:  # A shallow copy has the original's.
-        found = own[guards.DIRECT_CALL] = Call(owner, name, function, mode)
+    found = own.get(CALL_ATTRIBUTE)
+    if found is None or found.root is not owner:  # A shallow copy has the original's.
+        found = own[CALL_ATTRIBUTE] = Replayed(owner, name, function, mode, DIRECT_CALL)
     return found
 
 
 def _as_keras_takes(model: keras.Model, x: Any) -> Any:
-    """It raises for what would reach the user's code in another form if it were put on the adapter first."""
+    """An argument as Keras would convert it. It raises if the user's code would see it in another form."""
     if x is None or (isinstance(x, Tensor) and not x.is_cpu):
         return x
     graph = getattr(model, "_functional", model) if type(model).call is keras.Sequential.call else model
@@ -48,8 +53,8 @@ def _call(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     return super(keras.Model, model).__call__(*args, **kwargs)
 
 
-def _mode(model: keras.Model) -> Any:
-    """`jit_compile=True` is about steps. A direct call is how people look inside such a model."""
+def _mode(model: keras.Model) -> Mode:
+    """The mode of direct calls. It is never True, since a direct call is how people look inside a model."""
     return jit_compile.mode(model) and "auto"
 
 

@@ -10,7 +10,7 @@ from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.keras_patches.optimizers import flat_state
-from keras_dml.keras_patches.training.guards import DIRECT_CALL
+from keras_dml.keras_patches.training.guarding import CALL_ATTRIBUTE
 from keras_dml.keras_patches.training.step_function import StepFunction
 from keras_dml.tensors import swapping
 from keras_dml.torch_patches import modules
@@ -34,7 +34,7 @@ def move(parts: Parts, device: torch.device) -> None:
             attributes[name] = value
         count += 1
         for part in (*parts.of(keras.Optimizer), *parts.of(keras.Model)):
-            vars(part).pop(DIRECT_CALL, None)
+            vars(part).pop(CALL_ATTRIBUTE, None)
         for optimizer in parts.of(keras.Optimizer):
             flat_state.forget(optimizer)
         for module in parts.of(torch.nn.RNNBase):

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 from keras.src.trainers import trainer as keras_trainer
 
+from keras_dml.jit import framework
+from keras_dml.jit.policy import Mode
 from keras_dml.keras_patches import versions
 from keras_dml.keras_patches.fast_paths import fast_path, on_adapter
-from keras_dml.keras_patches.training.replayed import supports_jit
 from keras_dml.keras_patches.training.step_function import StepFunction
 from keras_dml.patching import Function, derive, patch
 
@@ -17,12 +18,13 @@ from keras_dml.patching import Function, derive, patch
 _MEANT = "_jit_compile_meant"
 # A file says "auto" for the second kind too, and has this key beside its optimizer's class, where Keras ignores it.
 _SAVED_TRUE = "keras_dml_jit_compile"
-_trainer, _base = versions.trainer_class(), versions.base_trainer_class()
+_trainer = versions.trainer_class()
+_base = versions.base_trainer_class()
 
 
 @fast_path(keras_trainer, "model_supports_jit", why="It refuses the image layers for XLA's sake.")
 def _supports_jit(model: keras.Model) -> bool:
-    return supports_jit(model._flatten_layers())
+    return framework.current.supports_jit(model._flatten_layers())
 
 
 def _remembering(original: property) -> property:
@@ -67,8 +69,8 @@ def _uses_torch_compile(original: Function, model: keras.Model) -> bool:
     return not on_adapter() and vars(model).get(_MEANT) is not True and original(model)
 
 
-def mode(model: keras.Model) -> bool | str:
-    """True, False or "auto". A model that was never compiled is "auto"."""
+def mode(model: keras.Model) -> Mode:
+    """The `jit_compile` that was meant. A model that was never compiled is "auto"."""
     if model.run_eagerly:
         return False
     return bool(model._jit_compile) or ("auto" if vars(model).get(_MEANT, "auto") == "auto" else False)
@@ -77,7 +79,8 @@ def mode(model: keras.Model) -> bool | str:
 @patch(_trainer, "make_train_function", "make_test_function", "make_predict_function", why="The step is recorded.")
 def _make_function(original: Function, model: keras.Model, force: bool = False) -> Any:
     kind = original.__name__.split("_")[1]
-    previous, result = getattr(model, f"{kind}_function"), original(model, force=force)
+    previous = getattr(model, f"{kind}_function")
+    result = original(model, force=force)
     function = getattr(model, f"{kind}_function")
     if function is not previous and (on_adapter() or not model._jit_compile or vars(model).get(_MEANT)):
         setattr(model, f"{kind}_function", StepFunction(model, f"{kind}_step", function, lambda: mode(model)))

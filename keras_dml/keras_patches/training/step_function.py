@@ -6,27 +6,29 @@ from typing import Any
 import keras
 import torch
 
+from keras_dml.jit.guards import Snapshot
+from keras_dml.jit.policy import STEP, Mode
+from keras_dml.jit.replayed import Replayed
 from keras_dml.keras_patches.training import batch_advice
-from keras_dml.keras_patches.training.guards import Snapshot
-from keras_dml.keras_patches.training.replayed import Replayed
 
 
 class StepFunction(Replayed):
-    _UNRECORDABLE = "its batches hold more than dense tensors of numbers"
+    """One of a model's steps. It is given a list of batches."""
 
-    def __init__(self, model: keras.Model, step: str, eager: Callable[[Any], Any], mode: Callable[[], Any]) -> None:
-        super().__init__(model, f"{model.name}.{step}", eager, mode)
+    def __init__(self, model: keras.Model, step: str, eager: Callable[..., object], mode: Callable[[], Mode]) -> None:
+        super().__init__(model, f"{model.name}.{step}", eager, mode, STEP)
+        self._model = model
         self._trains = step == "train_step"
 
     def __call__(self, data: Any) -> Any:
         try:
             return super().__call__(data)
         except torch.OutOfMemoryError as error:
-            batch_advice.note_batch(error, iter(data).__next__)  # Keras gives a step a list of batches.
+            batch_advice.note_batch(error, iter(data).__next__)
             raise
 
     def _before_recording(self, snapshot: Snapshot) -> None:
-        """Keras would keep the old gradients until the end of the forward pass, and clear only those that exist."""
+        """Clear the gradients. Keras would keep them through the forward pass, and clear only those that exist."""
         if self._trains and not snapshot.user_code:
-            for parameter in self._root.parameters():
+            for parameter in self._model.parameters():
                 parameter.grad = None

@@ -11,7 +11,7 @@ import torch
 from keras import layers, ops
 
 import keras_dml
-from keras_dml.keras_patches.training import recordings, replayed
+from keras_dml.jit import cache, recorder
 from tests.training import arrays, assert_close, assert_equal, fit, on
 
 pytestmark = pytest.mark.keras
@@ -344,9 +344,9 @@ def test_a_bad_index_raises_from_predict(verbose):
 
 def test_changing_shapes_are_seldom_recorded_and_the_cache_is_bounded(monkeypatch):
     model = keras.Sequential([keras.Input((4,)), layers.Rescaling(2.0)])
-    attempts, record = [], replayed.record
-    monkeypatch.setattr(replayed, "record", lambda *args: attempts.append(1) or record(*args))
-    monkeypatch.setattr(recordings, "MAX_RECORDINGS", 3)
+    attempts, record = [], recorder.record
+    monkeypatch.setattr(recorder, "record", lambda *args: attempts.append(1) or record(*args))
+    monkeypatch.setattr(cache, "MAX_RECORDINGS", 3)
     for rows in np.repeat(np.arange(1, 101), 2):
         assert (model.predict_on_batch(np.ones((rows, 4), "float32")) == 2).all()
     assert 3 < len(attempts) <= 6 and len(model.predict_function) == 3

@@ -1,36 +1,26 @@
 """What tells one call of a step from another, apart from the model: its arguments, and the global settings."""
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from keras import config
-from keras.src.backend.common import global_state
 from torch import Tensor
 
 from keras_dml.compiler.record import border
 from keras_dml.dispatch import registry
 from keras_dml.engines.base import DEVICE_TYPE
-from keras_dml.keras_patches.fast_paths import core
-from keras_dml.keras_patches.training import guards
+from keras_dml.jit import framework
 from keras_dml.tensors import dtypes
 from keras_dml.torch_compat import pytree
 
-_parsed = functools.cache(torch.device)
 _CONTAINERS = (list, tuple, dict)
-MORE_SETTINGS: list[Callable[[], Hashable]] = []  # Other modules' global state that a recording has built in.
 _CONSTANTS = (bool, int, float, str)
 
 
 class Unrecordable(Exception):
     """This call has something that a recording cannot take as an input."""
-
-
-def device() -> torch.device:
-    return _parsed(core.get_device())
 
 
 class Same:
@@ -57,14 +47,16 @@ def mapped(function: Callable[[Any], Any], data: Any) -> Any:
     return dict(zip(data, new, strict=True)) if type(data) is dict else type(data)(new)
 
 
-def _is_elsewhere(x: Any) -> bool:
-    return x.device != device() if isinstance(x, Tensor) else isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+def _is_elsewhere(x: object) -> bool:
+    if isinstance(x, Tensor):
+        return x.device != framework.current.device()
+    return isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
 
 
-def _moved(x: Any) -> Any:
+def _moved(x: Tensor | np.ndarray) -> Tensor | np.ndarray:
     if not _is_elsewhere(x):
         return x
-    return x.to(device()) if isinstance(x, Tensor) else core.convert_to_tensor(x)
+    return x.to(framework.current.device()) if isinstance(x, Tensor) else framework.current.to_tensor(x)
 
 
 def on_device(data: Any) -> Any:
@@ -84,6 +76,8 @@ def on_device(data: Any) -> Any:
 
 
 class Signature(NamedTuple):
+    """All that two calls must have in common to share a recording, apart from the model."""
+
     layout: Hashable
     requires_grad: tuple[bool, ...]
     settings: Hashable
@@ -137,7 +131,7 @@ class Arguments:
             return kind, tuple([self._describe(item) for item in x])
         if kind is dict:
             return kind, tuple([(name, type(name), self._describe(item)) for name, item in x.items()])
-        if self._is_call and (isinstance(x, (*guards.PARTS, torch.nn.Parameter)) or callable(x)):
+        if self._is_call and (isinstance(x, (*framework.current.parts, torch.nn.Parameter)) or callable(x)):
             self._objects.append(Same(x))
             return Same, len(self._objects) - 1
         if not isinstance(x, Tensor) or x.dtype not in dtypes.HELD or not x.numel():
@@ -176,9 +170,7 @@ class Arguments:
 
 
 def settings() -> Hashable:
-    generator, policy = map(global_state.get_global_attribute, ("global_seed_generator", "dtype_policy"))
-    of_keras = core.get_device(), config.floatx(), config.epsilon(), config.image_data_format(), generator, id(policy)
+    """The global settings that a recording has built in."""
     autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
     of_torch = torch.is_grad_enabled(), torch.get_default_dtype(), autocast, frozenset(registry.forced)
-    is_alone = global_state.get_global_attribute("distribution") is None
-    return of_keras, of_torch, is_alone, *[get() for get in MORE_SETTINGS]
+    return framework.current.settings(), of_torch

@@ -4,14 +4,18 @@ import functools
 import re
 import sys
 import types
-from typing import Any
 
 import numpy as np
+import torch
 
 from keras_dml import torch_compat
 
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")  # Of a torch module.
+GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
+_KERAS = ("keras", "keras_hub", "keras_dml")
+_STATELESS = (*_KERAS, "torch", "contextlib", "functools")
 # Their code is not followed, so a call into them must be harmless by these lists.
-_LIBRARIES = {"keras", "keras_hub", "keras_dml", "torch", "torch_directml", "numpy", "optree", "ml_dtypes", "absl"}
+_LIBRARIES = {*_KERAS, "torch", "torch_directml", "numpy", "optree", "ml_dtypes", "absl"}
 _LIBRARIES |= {"typing_extensions", *sys.stdlib_module_names} - {"__main__"}
 _HARMLESS = re.compile(
     r"(keras|keras_hub|keras_dml|torch|numpy|optree|builtins|math|cmath|_?operator|itertools|_?functools"
@@ -42,30 +46,51 @@ _NATIVE_FUNCTIONS = (
 
 
 @functools.cache
-def is_library(module: Any) -> bool:
+def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES or str(module).startswith("namedtuple_")
 
 
 @functools.cache
-def is_harmless(module: Any) -> bool:
-    """The user's own modules are, as their code is followed."""
+def is_harmless(module: str) -> bool:
+    """Whether a replay may leave out the calls into a module. The user's own count, as their code is followed."""
     return not is_library(module) or bool(_HARMLESS.match(module) and not _BUT_NOT.match(module))
 
 
 def is_library_class(kind: type) -> bool:
-    """One that a program makes with `make_dataclass`, `ABCMeta` or `exec` claims to be the standard library's."""
+    """Whether a library defines it. One made by `make_dataclass`, `ABCMeta` or `exec` only claims that."""
     if (module := kind.__module__) in _CLASS_FACTORIES and kind.__flags__ & HEAP_TYPE:
         return vars(sys.modules[module]).get(kind.__name__) is kind
     return is_library(module)
 
 
-def is_native_function(value: Any) -> bool:
+def is_keras(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _KERAS
+
+
+def foreign_code(function: object) -> types.FunctionType | None:
+    """The user's function that this is, or wraps, if any. Its globals tell: `functools.wraps` copies `__module__`."""
+    waiting = [function]
+    for each in waiting:
+        if isinstance(each, types.FunctionType):
+            if str(each.__globals__.get("__name__")).partition(".")[0] not in _STATELESS:
+                return each
+            inner = [cell.cell_contents for cell in each.__closure__ or () if cell != types.CellType()]
+        elif isinstance(each, functools.partial):
+            inner = [each.func, *each.args, *each.keywords.values()]
+        else:
+            inner = [getattr(each, name) for name in ("__func__", "fget") if hasattr(type(each), name)]
+        waiting += [x for x in inner if callable(x) and not any(x is known for known in waiting)]
+    return None
+
+
+def is_native_function(value: object) -> bool:
     return issubclass(type(value), _NATIVE_FUNCTIONS)
 
 
-def is_harmless_function(function: Any) -> bool:
-    """For one that is not the user's Python."""
-    name, owner = getattr(function, "__name__", ""), getattr(function, "__objclass__", type(function))
+def is_harmless_function(function: object) -> bool:
+    """Whether a replay may leave out a function that is not the user's Python."""
+    name = getattr(function, "__name__", "")
+    owner = getattr(function, "__objclass__", type(function))
     module = getattr(function, "__module__", None) or owner.__module__
     sets = name.startswith(("set_", "use_", "disable_", "enable_")) and "grad" not in name and "mask" not in name
     is_seen_through = is_library(module) or isinstance(function, types.FunctionType)
@@ -73,5 +98,5 @@ def is_harmless_function(function: Any) -> bool:
 
 
 def is_harmless_class(kind: type) -> bool:
-    """For a library's."""
+    """Whether a replay may leave out the use of a library's class."""
     return is_harmless(kind.__module__) and kind.__name__ not in WITH_EFFECTS

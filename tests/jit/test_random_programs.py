@@ -3,8 +3,8 @@
 import pytest
 
 import keras_dml
-from keras_dml.keras_patches.training import calls, settings
-from tests.keras_patches.user_code.random_programs import Program, difference
+from keras_dml.jit import cache, policy
+from tests.jit.random_programs import Program, difference
 
 pytestmark = [pytest.mark.keras, pytest.mark.filterwarnings("ignore::UserWarning")]
 BLOCK = 20
@@ -12,12 +12,12 @@ BLOCK = 20
 
 @pytest.mark.parametrize("block", [0, 1, 2, *(pytest.param(x, marks=pytest.mark.full) for x in range(3, 150))])
 def test_random_programs(block, device, monkeypatch):
-    monkeypatch.setattr(calls, "_FAMILIAR", 1)
+    monkeypatch.setattr(cache, "_HOT", 1)
     replayed = 0
     for program in map(Program, range(block * BLOCK, (block + 1) * BLOCK)):
-        monkeypatch.setenv(settings.VARIABLE, "off")
+        monkeypatch.setenv(policy.VARIABLE, "off")
         expected = program.run(device)
-        monkeypatch.setenv(settings.VARIABLE, "auto")
+        monkeypatch.setenv(policy.VARIABLE, "auto")
         with keras_dml.track() as report:
             found = difference(program.run(device), expected)
         assert found is None, f"{program}\n{found}"

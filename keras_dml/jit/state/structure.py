@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from keras_dml import torch_compat
-from keras_dml.keras_patches.training.user_code import libraries
+from keras_dml.jit.user_code import libraries
 
 Items = Iterable[tuple[Any, Any]]  # Each is a label, such as an index or a name, and a value.
 

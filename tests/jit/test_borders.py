@@ -13,7 +13,7 @@ import torch
 from keras import layers, ops
 
 import keras_dml
-from keras_dml.keras_patches.training import calls, settings
+from keras_dml.jit import cache, policy
 from tests.training import arrays, assert_close, randomize
 
 pytestmark = pytest.mark.keras
@@ -23,10 +23,10 @@ REPLAYED, ROUNDS = None, 6
 def outcome(reason):
     def decorate(program):
         def test(monkeypatch):
-            monkeypatch.setattr(calls, "_FAMILIAR", 1)
+            monkeypatch.setattr(cache, "_HOT", 1)
             found = []
             for setting in ("off", "auto"):
-                monkeypatch.setenv(settings.VARIABLE, setting)
+                monkeypatch.setenv(policy.VARIABLE, setting)
                 keras.utils.set_random_seed(0)
                 with keras_dml.track() as report:
                     found.append(arrays(program()))

@@ -11,19 +11,16 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-import keras
 import torch
 from torch import Tensor
 
-from keras_dml.keras_patches.fast_paths import GLOBAL_HOOKS
-from keras_dml.keras_patches.training.state import arrays, bookkeeping, structure
-from keras_dml.keras_patches.training.state.baseline import TENSOR_STATE, Baseline
-from keras_dml.keras_patches.training.state.bookkeeping import DIRECT_CALL as DIRECT_CALL
-from keras_dml.keras_patches.training.state.kinds import PARTS as PARTS
-from keras_dml.keras_patches.training.state.kinds import TORCH_OPTIMIZERS, Kind
-from keras_dml.keras_patches.training.state.structure import Items
-from keras_dml.keras_patches.training.state.walk import Walk
-from keras_dml.keras_patches.training.user_code import libraries
+from keras_dml.jit import framework
+from keras_dml.jit.state import arrays, bookkeeping, structure
+from keras_dml.jit.state.baseline import TENSOR_STATE, Baseline
+from keras_dml.jit.state.kinds import Kind
+from keras_dml.jit.state.structure import Items
+from keras_dml.jit.state.walk import Walk
+from keras_dml.jit.user_code import libraries
 from keras_dml.runtime import native
 from keras_dml.tensors import dtypes, rebinding, wrappers
 
@@ -47,8 +44,8 @@ class Snapshot(Walk):
         self.off_device = False
         self.host_bytes = 0
         self.tensors: dict[int, Tensor] = {}
-        self.layers: list[keras.Layer] = []
-        self.torch_optimizers: list[Any] = []
+        self.layers: list[framework.Layer] = []
+        self.torch_optimizers: list[object] = []
         self._fitting: dict[int, bool] = {}  # For each array, whether its contents are watched.
         self._watched_bytes = 0
         self._start(root)
@@ -60,7 +57,7 @@ class Snapshot(Walk):
 
     @property
     def guard(self) -> "Guard | None":
-        """The one that took it, if any."""
+        """The guard that took this snapshot, if any."""
         return self._guard() if self._guard else None
 
     def holds(self, same: Callable[[Any, Any], bool] | None = None) -> bool:
@@ -69,7 +66,7 @@ class Snapshot(Walk):
     # What a walk over the user's code does otherwise.
 
     def _start(self, root: Any) -> None:
-        self._items(enumerate((*GLOBAL_HOOKS, root)))
+        self._items(enumerate((*libraries.GLOBAL_HOOKS, root)))
 
     def _is_named(self, name: str) -> bool:
         """Whether the user's code names this attribute."""
@@ -83,11 +80,11 @@ class Snapshot(Walk):
         return self._follow(name, value, is_used)
 
     def _enters(self, kind: Kind) -> bool:
-        """Under `jit_compile=True`, an object that is neither data nor a part of the model keeps its state."""
+        """Whether to walk into a class's instances. Under `jit_compile=True`, only into data and the model's parts."""
         return kind.is_part or (kind.is_known and not kind.is_users_own)
 
     def _unknown(self, value: Any) -> None:
-        """A step may use this, and the walk cannot tell all that it holds or does."""
+        """Note an object that a step may use, and of which the walk cannot tell all that it holds or does."""
         self._found(value)
 
     def _users_function(self, function: types.FunctionType) -> None:
@@ -113,7 +110,7 @@ class Snapshot(Walk):
         self._note(*[(name, structure.plain(x) or token(name, x)) for name, x in items])
 
     def _namespace(self, namespace: dict[str, Any], skipped: Collection[str]) -> Items:
-        """Watch it, and give its attributes. A replay restores a layer's `_losses`, whoever reads them."""
+        """Watch a namespace, and give its attributes. A replay restores a layer's `_losses`, whoever reads them."""
         skipped = {name for name in skipped if name == "_losses" or not self._is_named(name)}
         self._baseline.add_dict(namespace, skipped)
         return [item for item in list(dict.items(namespace)) if item[0] not in skipped]
@@ -155,7 +152,7 @@ class Snapshot(Walk):
         elif kind.is_collection and not self._fits_collection(value, kind):
             return ()
         elif kind.is_dict:
-            skipped = bookkeeping.skipped_entries(value)
+            skipped = kind.bookkeeping.skipped_entries(value)
             self._baseline.add_dict(value, skipped)
             return [item for item in kind.structure.items(value) if item[0] not in skipped]
         else:
@@ -169,13 +166,13 @@ class Snapshot(Walk):
     def _register(self, value: Any, kind: Kind) -> None:
         if not kind.is_part:
             return
-        if not bookkeeping.is_keras(type(value)) and kind.structure.base is object:
+        if not libraries.is_keras(type(value)) and kind.structure.base is object:
             self._found(value)
-        if issubclass(type(value), keras.Variable) and isinstance(tensor := value._value, Tensor):
+        if issubclass(type(value), framework.current.variables) and isinstance(tensor := value._value, Tensor):
             self.off_device |= not native.is_dml(tensor) or tensor.dtype not in dtypes.HELD
-        if issubclass(type(value), keras.Layer):
+        if issubclass(type(value), framework.current.layers):
             self.layers.append(value)
-        if issubclass(type(value), TORCH_OPTIMIZERS):
+        if issubclass(type(value), framework.TORCH_OPTIMIZERS):
             self.torch_optimizers.append(value)
 
     # Data.
@@ -209,7 +206,7 @@ class Snapshot(Walk):
         return fits
 
     def _tensor(self, x: Tensor) -> None:
-        """One of a dtype that the adapter lacks has its data in an attribute, as a CPU tensor."""
+        """Watch a tensor. One of a dtype that the adapter lacks has its data in an attribute, as a CPU tensor."""
         self.tensors[id(x)] = x
         self._baseline.add_tensor(x)
         self._note(("", TENSOR_STATE(x)))
@@ -228,8 +225,9 @@ class Snapshot(Walk):
             return
         self._baseline.add(kind)
         self._items([("__class__", type(kind)), *enumerate(kind.__bases__)])
-        members = self._namespace(structure.namespace(kind), bookkeeping.skipped_members(kind))
-        self._note(*[(name, structure.plain(x) or self._member(self._kind(kind), name, x)) for name, x in members])
+        traits = self._kind(kind)
+        members = self._namespace(structure.namespace(kind), traits.bookkeeping.skipped_members(kind))
+        self._note(*[(name, structure.plain(x) or self._member(traits, name, x)) for name, x in members])
 
     def _member(self, kind: Kind, name: str, value: Any) -> Hashable:
         if not kind.is_state(name, value, self._is_named(name)):
@@ -260,7 +258,7 @@ class Snapshot(Walk):
 
 
 @dataclasses.dataclass(eq=False)
-class Version:
+class ModelVersion:
     """Stands for one state of the model, and is the same object whenever the model is in that state."""
 
     recurs: bool = False  # Whether the model has left this state and come back, as a GAN's halves do.
@@ -271,9 +269,9 @@ class Guard:
     """Tells which version a model is in. It walks the model again only when its last snapshot no longer holds."""
 
     def __init__(self, root: Any) -> None:
-        self._root = root
-        self._versions: dict[Hashable, Version] = {}
-        self._now: tuple[Snapshot, Version] | None = None
+        self.root = root
+        self._versions: dict[Hashable, ModelVersion] = {}
+        self._now: tuple[Snapshot, ModelVersion] | None = None
 
     def is_unchanged_on(self, device: str) -> bool:
         """Whether the model is as it was last seen, flags such as `training` apart, and all on this device."""
@@ -286,19 +284,19 @@ class Guard:
         return (self._now or self.look())[0]
 
     @property
-    def last_version(self) -> Version:
+    def last_version(self) -> ModelVersion:
         return (self._now or self.look())[1]
 
-    def look(self) -> tuple[Snapshot, Version]:
+    def look(self) -> tuple[Snapshot, ModelVersion]:
         before = now = self._now
         if now is None or not now[0].holds():
             if before and not before[0].rebinding.holds:  # The same objects have other buffers.
                 self._versions.clear()
-            snapshot = Snapshot(self._root, self)
+            snapshot = Snapshot(self.root, self)
             versions = self._versions
             if version := versions.get(snapshot.fingerprint):
                 version.recurs |= before is not None and version is not before[1]
-            now = self._now = snapshot, version or versions.setdefault(snapshot.fingerprint, Version())
+            now = self._now = snapshot, version or versions.setdefault(snapshot.fingerprint, ModelVersion())
             if len(versions) > _MAX_VERSIONS:
                 versions.pop(next(iter(versions)), None)
         return now

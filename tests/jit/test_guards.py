@@ -12,7 +12,7 @@ import torch
 from keras import layers, ops
 
 import keras_dml
-from keras_dml.keras_patches.training import guards
+from keras_dml.jit import guards
 from tests.training import arrays, assert_close, fit, on, randomize
 
 pytestmark = pytest.mark.keras

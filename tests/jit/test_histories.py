@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from keras import layers, ops, optimizers
 
+from keras_dml.jit import cache
 from keras_dml.keras_patches.optimizers import flat_state
-from keras_dml.keras_patches.training import calls, recordings
 from tests.training import arrays, assert_close, assert_equal, on, randomize
 
 pytestmark = [pytest.mark.keras, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -193,10 +193,10 @@ def outcome(seed, device, jit_compile, folder):
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 6)) for seed in range(120)])
 def test_history(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(recordings, "RECORDING", 0)  # Or so short a history could pay for only two recordings.
-    monkeypatch.setattr(recordings, "CHANGE", 0)
-    monkeypatch.setattr(recordings, "FOLLOWING", 0)
-    monkeypatch.setattr(calls, "_FAMILIAR", 0)
+    monkeypatch.setattr(cache, "RECORDING", 0)  # Or so short a history could pay for only two recordings.
+    monkeypatch.setattr(cache, "CHANGE", 0)
+    monkeypatch.setattr(cache, "FOLLOWING", 0)
+    monkeypatch.setattr(cache, "_HOT", 0)
     if seed % 3 == 0:  # So that these variables are grouped as a large model's are.
         monkeypatch.setattr(flat_state, "_ALONE", 20)
         monkeypatch.setattr(flat_state, "_GROUP", 24)

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import keras_dml
 from keras_dml.compiler.record import backward
-from keras_dml.keras_patches.training import calls, guards, settings
+from keras_dml.jit import cache, policy, results
+from keras_dml.keras_patches.training.guarding import CALL_ATTRIBUTE
 from tests.training import arrays, assert_close, gradients, randomize
 
 pytestmark = pytest.mark.keras
@@ -22,7 +23,7 @@ X = np.random.default_rng(0).standard_normal((12, 4, 3), "float32")
 
 @pytest.fixture(autouse=True)
 def soon(monkeypatch):
-    monkeypatch.setattr(calls, "_FAMILIAR", 1)
+    monkeypatch.setattr(cache, "_HOT", 1)
 
 
 def network(heads=1):
@@ -34,7 +35,7 @@ def network(heads=1):
 
 
 def replays(owner):
-    return getattr(vars(owner).get(guards.DIRECT_CALL), "replays", 0)
+    return getattr(vars(owner).get(CALL_ATTRIBUTE), "replays", 0)
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def check(monkeypatch):
     def run(job, make=network):
         found = []
         for setting in ("off", "auto"):
-            monkeypatch.setenv(settings.VARIABLE, setting)
+            monkeypatch.setenv(policy.VARIABLE, setting)
             with keras_dml.track() as report:
                 model = make()
                 found.append(arrays([job(model), model.variables, [w.value.grad for w in model.weights]]))
@@ -255,8 +256,8 @@ def test_a_bad_token_is_still_an_error():
 
 
 def test_lengths_that_keep_changing_are_seldom_recorded(monkeypatch):
-    model, attempts, finish = keras.Sequential([keras.Input((None,)), layers.ReLU()]), [], calls.Call._finish
-    monkeypatch.setattr(calls.Call, "_finish", lambda *args: attempts.append(1) or finish(*args))
+    model, attempts, finish = keras.Sequential([keras.Input((None,)), layers.ReLU()]), [], results.finish_call
+    monkeypatch.setattr(results, "finish_call", lambda *args: attempts.append(1) or finish(*args))
     for length in [*range(1, 60)] * 4:
         assert model(np.ones((1, length), "float32")).shape == (1, length)
     assert 2 <= len(attempts) <= 5

@@ -22,8 +22,8 @@ import torch
 from keras import layers, ops
 
 import keras_dml
-from keras_dml.keras_patches.training import guards
-from keras_dml.keras_patches.training.state import bookkeeping
+from keras_dml.jit import guards
+from keras_dml.jit.state import bookkeeping
 from tests.training import arrays, assert_equal
 
 pytestmark = [pytest.mark.keras, pytest.mark.filterwarnings("ignore:.*(runs on the CPU|Sparse CSR|nested tensors)")]
@@ -577,7 +577,7 @@ def test_a_snapshot_takes_any_depth_and_a_dead_proxy():
 
 def test_a_method_that_a_package_adds_to_torch_is_no_user_code(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "my_helper", lambda self: self.my_helper(), raising=False)
-    bookkeeping._names_in.cache_clear()
+    bookkeeping.names_in.cache_clear()
     assert guards.Snapshot(layers.Dense(1)).user_code is None
     monkeypatch.setattr(torch.nn.Module, "_call_impl", lambda self: None)
     assert guards.Snapshot(layers.Dense(1)).user_code == "<lambda>"

@@ -24,7 +24,7 @@ from keras import layers, ops
 
 import keras_dml
 from keras_dml import reporting
-from keras_dml.keras_patches.training import replayed, settings
+from keras_dml.jit import policy, replayed
 from tests.training import arrays, assert_equal
 
 pytestmark = pytest.mark.keras
@@ -119,7 +119,7 @@ def a_module():
 
 def an_import():
     def function(x):
-        from tests.keras_patches.user_code import test_steps
+        from tests.jit import test_steps
 
         return x * test_steps.SCALE
 
@@ -345,12 +345,12 @@ def test_a_step_that_stays_eager_for_long_warns_once(monkeypatch):
     ],
 )
 def test_one_setting_for_all(text, jit_compile, make, replays, monkeypatch):
-    monkeypatch.setenv(settings.VARIABLE, text)
+    monkeypatch.setenv(policy.VARIABLE, text)
     assert train(make, jit_compile)[1] == replays
 
 
 def test_a_wrong_setting_is_named(monkeypatch):
-    monkeypatch.setenv(settings.VARIABLE, "sometimes")
+    monkeypatch.setenv(policy.VARIABLE, "sometimes")
     with pytest.raises(ValueError, match="KERAS_DML_RECORD must be 'auto', 'on' or 'off', not 'sometimes'"):
         train(printing, "auto")
 

@@ -1,28 +1,25 @@
 """A snapshot of all that the user's code in a step can get at: globals, closures, and objects to any depth."""
 
+import dataclasses
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-import keras
-import torch
 from torch import Tensor
 
-from keras_dml.keras_patches.training import guards
-from keras_dml.keras_patches.training.guards import Snapshot
-from keras_dml.keras_patches.training.state import structure
-from keras_dml.keras_patches.training.state.baseline import MISSING, Baseline
-from keras_dml.keras_patches.training.state.kinds import Kind
-from keras_dml.keras_patches.training.state.walk import Path, labels
-from keras_dml.keras_patches.training.user_code import libraries
-from keras_dml.keras_patches.training.user_code.trace import Trace
-
-_MODELS = (*guards.PARTS, torch.nn.Module, keras.Metric, keras.Loss, Tensor, types.FunctionType)
+from keras_dml.jit import framework, guards
+from keras_dml.jit.guards import Snapshot
+from keras_dml.jit.state import structure
+from keras_dml.jit.state.baseline import MISSING, Baseline
+from keras_dml.jit.state.kinds import Kind
+from keras_dml.jit.state.walk import Path, labels
+from keras_dml.jit.user_code import libraries
+from keras_dml.jit.user_code.trace import Trace
 
 
 class ReachableState(Snapshot):
-    """It goes where a model's snapshot stops: into the user's functions, modules and own objects.
+    """A snapshot that goes on where a model's stops: into the user's functions, modules and own objects.
 
     What is left that it cannot see into, and that the step may use, is an `obstacle`. It leaves the comparing of the
     model to `known`, so ask the model's guard before asking whether it `holds`.
@@ -34,6 +31,7 @@ class ReachableState(Snapshot):
         self._known = known
         self._is_dynamic = trace.is_dynamic
         self._found_code = {id(x) for each in trace.functions.values() for x in each.code.co_consts}  # Nested.
+        self._model_classes = (*framework.current.parts, *framework.current.modules, Tensor, types.FunctionType)
         self._models: list[tuple[Path, Any]] = []
         super().__init__(self.roots, baseline=Baseline(known._baseline))
         for each in trace.functions.values():
@@ -54,7 +52,7 @@ class ReachableState(Snapshot):
         guard = self._known.guard
         return ReachableState(self.roots, self.trace, guard.look()[0] if guard else Snapshot(()))
 
-    def difference(self, other: "ReachableState") -> str:
+    def difference(self, other: Snapshot) -> str:
         """The innermost variable or attribute that is not the same in both, and where it is used."""
         for path, mine, theirs in zip(self._paths, self._records, other._records, strict=False):
             if mine != theirs:
@@ -92,7 +90,7 @@ class ReachableState(Snapshot):
         return is_within_reach or self._is_named(name) or super()._may_read(kind, name)
 
     def _attribute(self, name: str, value: Any, is_used: bool) -> Hashable:
-        """A plain object that no code names, such as a progress bar, may change as it likes."""
+        """Follow an attribute. A plain object that no code names, such as a progress bar, may change as it likes."""
         kind = self._kind(type(value))
         if kind.is_users_own and not (is_used or kind.is_part or name in self.trace.library_names):
             return id(value)
@@ -105,7 +103,7 @@ class ReachableState(Snapshot):
         self._block(self._located(self._path) or type(value).__name__)
 
     def _follow(self, label: Any, value: Any, is_used: bool) -> Hashable:
-        if issubclass(type(value), _MODELS):
+        if issubclass(type(value), self._model_classes):
             self._models.append(((self._path, label), value))
         return super()._follow(label, value, is_used)
 
@@ -126,7 +124,7 @@ class ReachableState(Snapshot):
             self._chain(value, names[:1])
 
     def _module(self, module: types.ModuleType) -> None:
-        """One that is passed around, so that any name in the code may be an attribute of it."""
+        """Watch a module that is passed around, so that any name in the code may be an attribute of it."""
         namespace = structure.namespace(module)
         name = str(namespace.get("__name__"))
         if not self._is_used:
@@ -151,7 +149,7 @@ class ReachableState(Snapshot):
         super()._native_function(function)
 
     def _users_function(self, function: types.FunctionType) -> None:
-        """Only if it ran do its defaults and its closure count."""
+        """Watch the defaults and the closure of a function of the user's, if it ran."""
         ran = self.trace.functions.get((id(function.__code__), id(function.__globals__)))
         if ran or self._is_named("__defaults__") or self._is_named("__kwdefaults__"):
             self._items([("__defaults__", function.__defaults__), ("__kwdefaults__", function.__kwdefaults__)], True)
@@ -165,8 +163,8 @@ class ReachableState(Snapshot):
                 self._chain(MISSING if cell == types.CellType() else cell.cell_contents, chain.names)
 
 
-class Models(Snapshot):
-    """Of a reach, only the models count. A change to the rest only has them looked for again."""
+class ReachableModels(Snapshot):
+    """A snapshot of only the models in a reach. A change to the rest only has them looked for again."""
 
     def __init__(self, reach: ReachableState) -> None:
         self.trace = reach.trace
@@ -178,8 +176,28 @@ class Models(Snapshot):
         self._items(root)
 
     def holds(self, same: Callable[[Any, Any], bool] | None = None) -> bool:
-        """The reach watches all that this does, unless other arrays have taken up its room."""
+        """Ask the reach, which watches all that this does, unless other arrays have taken up its room."""
         return self._reach.holds(same) and (self._reach.host_bytes <= guards.MAX_HOST_BYTES or super().holds(same))
 
-    def renewed(self) -> "Models":
-        return Models(self._reach.renewed())
+    def renewed(self) -> "ReachableModels":
+        return ReachableModels(self._reach.renewed())
+
+
+@dataclasses.dataclass
+class ClosureGuard:
+    """Guards what the user's code reaches, for one version of the model and the objects that it was given."""
+
+    key: Hashable
+    snapshot: ReachableState | ReachableModels
+
+    def holds(self) -> bool:
+        """Whether all is as it was. A number that has been assigned again is no change."""
+        if self.snapshot.holds():
+            return True
+        if not self.snapshot.rebinding.holds:
+            return False
+        new = self.snapshot.renewed()
+        if new.fingerprint != self.snapshot.fingerprint:
+            return False
+        self.snapshot = new
+        return True

@@ -5,9 +5,9 @@ import gc
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from keras_dml.keras_patches.training.state import structure
-from keras_dml.keras_patches.training.state.baseline import Baseline
-from keras_dml.keras_patches.training.state.kinds import Kind
+from keras_dml.jit.state import structure
+from keras_dml.jit.state.baseline import Baseline
+from keras_dml.jit.state.kinds import Kind
 
 Path = tuple[Any, ...]  # How an object was reached: its holder's path and its label there, or () for a root.
 _BUILT_IN = frozenset((list, set, dict, collections.OrderedDict))

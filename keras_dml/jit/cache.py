@@ -1,0 +1,141 @@
+"""The recordings that a function keeps, and the budget that limits how often it makes one."""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from keras_dml.jit.framework import Layer
+from keras_dml.jit.guards import ModelVersion, Snapshot
+from keras_dml.jit.results import AnyRecording
+from keras_dml.jit.signatures import Same, Signature
+from keras_dml.jit.user_code.reach import ClosureGuard
+from keras_dml.torch_compat import pytree
+
+MAX_RECORDINGS = 16
+_MAX_SEEN = 1024
+_HOT = 4  # A recording costs about ten calls, so it waits for some sign that there will be many.
+_RECENT = 8  # In calls.
+# A recording and its list take about ten eager steps, following the user's code two, and looking over a changed model
+# part of one. Other steps earn the credit. However shapes or the model change, they add about a tenth to the time.
+RECORDING = -100
+FOLLOWING = -20
+CHANGE = -4
+EAGER_STEP = 1
+REPLAY = 10
+_MOST_CREDIT = 800
+Key = tuple[Signature, ModelVersion]
+
+
+class Entry(NamedTuple):
+    """A recording, with all that must be true of a call for it to be replayed."""
+
+    recording: AnyRecording
+    structure: pytree.TreeSpec  # Of the step's results, and of the losses that these layers add.
+    layers: list[Layer]
+    snapshot: Snapshot  # It keeps alive the objects by whose ids the version is known.
+    closure: ClosureGuard | None
+    reachable: dict[int, Tensor]  # What the step can get at without being given it. No argument may be one of them.
+    # The recorded arguments that code which was not followed may also have reached in another way. The recording
+    # could not tell those uses from the argument's, so it takes no other tensor in the place of one that lives.
+    suspects: dict[int, weakref.ref[Tensor]]
+    had_losses: list[tuple[Layer, bool]]  # For the layers whose losses the user's code has left as they were.
+
+    @property
+    def holds(self) -> bool:
+        return self.recording.holds and (self.closure is None or self.closure.holds())
+
+    def accepts(self, tensors: Sequence[Tensor]) -> bool:
+        for place, reference in self.suspects.items():
+            if (recorded := reference()) is not None and recorded is not tensors[place]:
+                return False
+        if self.had_losses and any(bool(layer._losses) != had for layer, had in self.had_losses):
+            return False
+        return self.reachable.keys().isdisjoint(map(id, tensors)) and self.recording.accepts(tensors)
+
+    def may_reach(self, x: Tensor) -> bool:
+        """Whether the step may use x without being given it."""
+        return id(x) in self.reachable or any(reference() is x for reference in self.suspects.values())
+
+
+class RecordingCache:
+    """The recordings of one function, by signature and version of the model, and the credit for making more."""
+
+    def __init__(self) -> None:
+        self.entries: collections.OrderedDict[Key, Entry] = collections.OrderedDict()
+        self._seen: set[Key] = set()
+        self._counts: collections.Counter[Signature] = collections.Counter()
+        self._recent: collections.deque[tuple[Same, ...]] = collections.deque(maxlen=_RECENT)
+        self._credit = -2 * (RECORDING + CHANGE)  # Enough for a full batch and a short last one.
+        self._version: ModelVersion | None = None
+        self._missed: Key | None = None
+
+    def book(self, amount: int) -> None:
+        self._credit = min(self._credit + amount, _MOST_CREDIT)
+
+    @property
+    def can_pay(self) -> bool:
+        return self._credit + RECORDING >= 0
+
+    def find(self, key: Key, tensors: Sequence[Tensor]) -> Entry | None:
+        """The recording that serves this call. One that turns down two calls in a row is due to be made anew."""
+        self._follow(key[1])
+        found = self.entries.get(key)
+        missed = self._missed
+        self._missed = None
+        if found is None or not found.holds:
+            self.entries.pop(key, None)
+            return None
+        if not found.accepts(tensors):
+            self._missed = key
+            if missed != key:
+                self._seen.discard(key)
+            return None
+        with contextlib.suppress(KeyError):
+            self.entries.move_to_end(key)
+        return found
+
+    def is_hot(self, signature: Signature) -> bool:
+        """Count a call, and tell whether there have been enough like it."""
+        if (count := self._counts[signature]) >= _HOT:
+            return True
+        if len(self._counts) >= _MAX_SEEN:
+            self._counts.clear()
+        self._counts[signature] = count + 1
+        return False
+
+    def is_due(self, key: Key) -> bool:
+        """Whether an eager step has left the model in this state, so that what it makes only once is made."""
+        return key in self._seen and self.can_pay
+
+    def saw(self, key: Key) -> None:
+        self._follow(key[1])
+        if len(self._seen) >= _MAX_SEEN:
+            self._seen.clear()
+        self._seen.add(key)
+
+    def add(self, key: Key, entry: Entry) -> None:
+        self.entries[key] = entry
+        if len(self.entries) > MAX_RECORDINGS:
+            self.entries.popitem(last=False)
+
+    def drop_unused_objects(self, objects: tuple[Same, ...]) -> None:
+        """When other models come as arguments, drop the recordings that keep alive those not used of late."""
+        if objects not in self._recent:
+            self._missed = None
+            self._seen = {key for key in list(self._seen) if key[0].objects in self._recent}
+            for key in [key for key in list(self.entries) if key[0].objects not in self._recent]:
+                self.entries.pop(key, None)
+        self._recent.append(objects)
+
+    def _follow(self, version: ModelVersion) -> None:
+        """Drop the recordings of a model that has changed, unless their state is one that recurs."""
+        if version is not self._version:
+            self.book(CHANGE if self._version else 0)
+            self._version = version
+            for key, entry in list(self.entries.items()):
+                if not key[1].recurs or not entry.snapshot.rebinding.holds:
+                    self.entries.pop(key, None)

@@ -1,0 +1,80 @@
+"""The rules by which a function is recorded: its `jit_compile`, and what steps, direct calls and `jit` differ in."""
+
+import dataclasses
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from keras_dml import environment, layout, torch_compat
+from keras_dml.compiler.record import backward
+from keras_dml.jit import framework, guards
+from keras_dml.jit.guards import Snapshot
+from keras_dml.jit.signatures import Arguments, Unrecordable
+from keras_dml.jit.user_code.trace import Trace
+
+Mode = bool | Literal["auto"]  # A value of `jit_compile`.
+VARIABLE = "KERAS_DML_RECORD"
+DEBUGGED = "a debugger or a coverage tool is following its code"
+
+
+def effective_mode(own: Mode) -> Mode:
+    """What a function's `jit_compile` comes to under the environment variable. False is always obeyed."""
+    text = environment.read(VARIABLE)
+    if (chosen := environment.truth(text)) is None and text.lower() not in ("", "auto"):
+        raise ValueError(f"{VARIABLE} must be 'auto', 'on' or 'off', not {text!r}.")
+    return own if chosen is None or not own else chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """Says which calls of a function may be recorded, and how closely the user's code is guarded."""
+
+    is_call: bool  # Whether the user calls it, with arguments and keywords, and may differentiate its results.
+    waits_until_hot: bool = False  # Whether nothing says that it will be called many times.
+    guards_only_models: bool = False  # Whether the user's code is followed only to find the models that it uses.
+    unrecordable: str = ""  # What to report of data that a recording cannot take, if anything.
+    mode: Mode = False
+
+    def arguments(self, data: object) -> Arguments:
+        """The data of a call as a recording takes it. It raises `Unrecordable` if none can."""
+        if not self.is_call:
+            return Arguments(data, is_call=False)
+        if torch.is_grad_enabled() and torch_compat.has_saved_tensor_hooks():
+            raise Unrecordable  # A checkpoint counts on the same tensors twice.
+        arguments = Arguments(data, is_call=True)
+        if sum(map(_bytes_copied, arguments.tensors)) > backward.MOST_KEPT:
+            raise Unrecordable
+        return arguments
+
+    def follows(self, snapshot: Snapshot) -> bool:
+        """Whether the user's code has to be followed, line by line."""
+        return self.guards_only_models or (self.mode == "auto" and bool(snapshot.user_code))
+
+    def obstacle(self, snapshot: Snapshot) -> str | None:
+        """Why a function with this state may not be recorded, if there is a reason."""
+        if snapshot.off_device:
+            return "some of its variables are not on the adapter"
+        if snapshot.obstacle:
+            return snapshot.obstacle
+        if snapshot.host_bytes > guards.MAX_HOST_BYTES and self.mode == "auto":
+            return "it holds large arrays on the host; compile with jit_compile=True if they do not change"
+        if self.follows(snapshot) and not Trace.is_possible():
+            return DEBUGGED
+        if not framework.current.supports_jit(snapshot.layers):
+            return "one of its layers does not support jit_compile"
+        return None
+
+
+STEP = Policy(is_call=False, unrecordable="its batches hold more than dense tensors of numbers")
+DIRECT_CALL = Policy(is_call=True, waits_until_hot=True)
+JIT = Policy(
+    is_call=True,
+    guards_only_models=True,
+    unrecordable="its arguments are over 256 MiB, or hold more than plain tensors, numbers, strings and models",
+)
+
+
+def _bytes_copied(x: Tensor) -> int:
+    """The size of the copy that a command list makes of an input, gaps included."""
+    return x.nbytes if x.is_contiguous() else layout.span(x.shape, x.stride()) * x.element_size()

@@ -1,0 +1,182 @@
+"""Records one call of a function, and refuses the recording if the call does more than a replay would."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from keras_dml.compiler.record.recording import KEEPS_A_TENSOR, Attempt, record
+from keras_dml.executors import tiered
+from keras_dml.executors.command_list import arena
+from keras_dml.jit import cache, framework, results, signatures
+from keras_dml.jit.cache import Entry, RecordingCache
+from keras_dml.jit.guards import Guard, ModelVersion, Snapshot
+from keras_dml.jit.policy import Policy
+from keras_dml.jit.signatures import Arguments
+from keras_dml.jit.user_code.reach import ClosureGuard, ReachableModels, ReachableState
+from keras_dml.jit.user_code.trace import Trace
+from keras_dml.runtime import native
+
+Result = TypeVar("Result")
+_RESULTS = (Tensor, int, float, str, type(None))
+_COUNTS_ON_THE_HOST = "its torch optimizer or scheduler counts on the host; use capturable=True, and schedule outside"
+_OR_ELSE = "; compile with jit_compile=True if that can be left out of most steps"
+
+
+class _CallState(threading.local):
+    def __init__(self) -> None:
+        self.is_inside = False  # What a replayed function calls is a part of it, and is not recorded alone.
+        self.cleared: set[int] = set()  # The ids of the layers whose losses the last recorded call has cleared.
+
+
+thread = _CallState()
+
+
+class _Observed(NamedTuple):
+    """What the guards see at one moment."""
+
+    model: Snapshot
+    version: ModelVersion
+    closure: ClosureGuard | None
+    reach: Snapshot  # The closure's snapshot if the user's code is followed, and otherwise the model's.
+
+
+class Recorder:
+    """Follows and records the calls of one function, and puts the recordings in its cache."""
+
+    def __init__(self, guard: Guard, policy: Policy, recordings: RecordingCache) -> None:
+        self._guard = guard
+        self._policy = policy
+        self._cache = recordings
+        self.closure: ClosureGuard | None = None  # What the user's code reached when it was last followed.
+
+    def known_closure(self, arguments: Arguments, version: ModelVersion) -> ClosureGuard | None:
+        """What the user's code reached when it was last followed, if that is still the same."""
+        closure = self.closure
+        return closure if closure and closure.key == (arguments.objects, version) and closure.holds() else None
+
+    def follow(self, arguments: Arguments, work: Callable[[], Result]) -> tuple[Result, ClosureGuard]:
+        """Do the work, and find what the user's code in it can reach."""
+        with (trace := Trace()).running():
+            result = work()
+        snapshot, version = self._guard.look()
+        reach = ReachableState([self._guard.root, *(x.value for x in arguments.objects)], trace, snapshot)
+        guarded = ReachableModels(reach) if self._policy.guards_only_models else reach
+        self.closure = closure = ClosureGuard((arguments.objects, version), guarded)
+        return result, closure
+
+    def refuse_early(self, arguments: Arguments, closure: ClosureGuard | None) -> str | None:
+        """Refuse, before it runs, a call whose closure or arguments cannot be guarded. Gives the reason."""
+        _, version, _, reach = self._observe(closure)
+        earlier = self._cache.entries.get((arguments.signature, version))
+        reason = self._policy.obstacle(reach) if closure else None
+        if isinstance(reach, ReachableState) and reach.obstacle:
+            reason = reach.obstacle + _OR_ELSE
+        if any(id(x) in reach.tensors or (earlier and id(x) in earlier.reachable) for x in arguments.tensors):
+            reason = reason or "one of its arguments is a tensor that it also reaches in another way"
+        if reason:
+            version.refusals += 1
+            self.closure = None
+        return reason
+
+    def record(
+        self, run: Callable[[Snapshot], object], arguments: Arguments, closure: ClosureGuard | None, is_gated: bool
+    ) -> tuple[object, str | None]:
+        """Record `run`, which is given the model's snapshot. Gives its results, and the reason if it was refused."""
+        tiered.choice()  # A mistake in it shows before the step has run.
+        arena.make_room(framework.current.device())
+        self._cache.book(cache.RECORDING)
+        before = self._observe(closure)
+        earlier = self._cache.entries.get((arguments.signature, before.version))
+        layers = before.reach.layers
+        had_losses = [(layer, bool(layer._losses)) for layer in layers if closure]
+        structures = []
+
+        def step(_: Sequence[Tensor]) -> list[object]:
+            leaves, structure = results.flatten(run(before.model), layers)
+            structures.append(structure)
+            return leaves
+
+        attempt, after = self._attempt(step, arguments, before, is_gated)
+        returned = results.unflatten(attempt.results, structures[0], layers)
+        key = arguments.signature, after.version
+        self._cache.saw(key)
+        if self._policy.is_call:
+            recording = results.finish_call(attempt, after.closure.snapshot.trace if after.closure else None)
+        else:
+            recording = attempt.finish(tiered.compile)
+        if isinstance(recording, str):
+            after.version.refusals = before.version.refusals + 1
+            return returned, recording
+        entry = Entry(
+            recording,
+            structures[0],
+            layers,
+            after.model,
+            after.closure,
+            reachable=after.reach.tensors | {id(x): x for x in attempt.tape.state()},
+            suspects=_suspects(arguments, before, after, earlier),
+            had_losses=[(layer, had) for layer, had in had_losses if id(layer) not in thread.cleared],
+        )
+        self._cache.add(key, entry)
+        return returned, None
+
+    def _observe(self, closure: ClosureGuard | None) -> _Observed:
+        model, version = self._guard.look()
+        return _Observed(model, version, closure, closure.snapshot if closure else model)
+
+    def _attempt(
+        self, step: Callable[[Sequence[Tensor]], list[object]], arguments: Arguments, before: _Observed, is_gated: bool
+    ) -> tuple[Attempt, _Observed]:
+        """Run the step while it is recorded, and note on its tape every reason to refuse it."""
+        thread.cleared = set()
+        optimizers = Snapshot(tuple(before.reach.torch_optimizers))
+        known = [x for x in before.reach.tensors.values() if native.is_dml(x)]
+        has_user_code = bool(before.reach.user_code or before.closure)
+        work = functools.partial(record, step, arguments.tensors, known, has_user_code, is_gated)
+        attempt, closure = self.follow(arguments, work) if before.closure else (work(), None)
+        after = self._observe(closure)
+        if not optimizers.holds():
+            attempt.tape.refuse(_COUNTS_ON_THE_HOST)
+        for reason in _effects(attempt, arguments, before, after):
+            attempt.tape.refuse(reason)
+        if self._policy.mode == "auto" and (change := _change(before, after)):
+            attempt.tape.refuse(f"it changes {change}")
+        return attempt, after
+
+
+def _effects(attempt: Attempt, arguments: Arguments, before: _Observed, after: _Observed) -> Iterator[str]:
+    """What a recorded call has done that a replay would not, whatever its `jit_compile`."""
+    tensors = before.reach.tensors | after.reach.tensors
+    if any(attempt.tape.has_touched(tensors[key]) for key in before.reach.tensors.keys() ^ after.reach.tensors.keys()):
+        yield KEEPS_A_TENSOR
+    if not all(isinstance(x, (*_RESULTS, *framework.current.variables)) for x in attempt.results):
+        yield "it returns more than tensors and numbers"
+    if not arguments.are_unchanged():
+        yield "it changes its arguments: a list, a dictionary, or a tensor's attributes or hooks"
+    if signatures.settings() != arguments.settings:
+        yield "it changes a setting of Keras's or torch's"
+    if before.closure and after.closure and not before.closure.snapshot.trace.covers(after.closure.snapshot.trace):
+        yield "it takes other branches from step to step"
+
+
+def _change(before: _Observed, after: _Observed) -> str | None:
+    """The state in Python that a recorded call has changed, if any."""
+    if after.version is before.version and (before.closure is None or before.closure.holds()):
+        return None
+    if isinstance(before.reach, ReachableState):
+        return before.reach.difference(before.reach.renewed()) + _OR_ELSE
+    return "the attributes of its layers"
+
+
+def _suspects(
+    arguments: Arguments, before: _Observed, after: _Observed, earlier: Entry | None
+) -> dict[int, weakref.ref[Tensor]]:
+    """The arguments, by their places, that code which was not followed may also have reached in another way."""
+    is_all_seen = after.closure.snapshot.is_complete if after.closure else not before.reach.user_code
+    if is_all_seen:
+        return {}
+    return {at: weakref.ref(x) for at, x in enumerate(arguments.tensors) if earlier is None or earlier.may_reach(x)}
