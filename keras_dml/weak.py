@@ -14,9 +14,9 @@ Value = TypeVar("Value")
 
 class _Dictionary(MutableMapping[Key, Value]):
     def __init__(self) -> None:
-        self._entries: dict[Any, Any] = {}
+        self._entries: dict[object, Any] = {}
 
-    def _reference(self, target: Any, slot: Any) -> weakref.ref:
+    def _reference(self, target: object, slot: object) -> weakref.ref:
         return weakref.ref(target, functools.partial(self._entries.pop, slot))
 
     def __len__(self) -> int:

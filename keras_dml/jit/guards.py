@@ -17,9 +17,9 @@ from torch import Tensor
 from keras_dml.jit import framework
 from keras_dml.jit.state import arrays, bookkeeping, structure
 from keras_dml.jit.state.baseline import TENSOR_STATE, Baseline
-from keras_dml.jit.state.kinds import Kind
+from keras_dml.jit.state.kinds import ClassTraits
 from keras_dml.jit.state.structure import Items
-from keras_dml.jit.state.walk import Walk
+from keras_dml.jit.state.walk import ObjectWalk
 from keras_dml.jit.user_code import libraries
 from keras_dml.runtime import native
 from keras_dml.tensors import dtypes, rebinding, wrappers
@@ -29,14 +29,14 @@ _LONG = 1024  # A longer collection counts as an array on the host, of 8 bytes a
 _MAX_VERSIONS = 16
 
 
-class Snapshot(Walk):
+class Snapshot(ObjectWalk):
     """One walk over everything that a model's steps can reach.
 
     Two snapshots of one state have equal fingerprints. `holds` is quicker and stricter: it fails for an equal copy too.
     An object that it cannot see into matters only if it is used: a logger that a layer merely holds is no obstacle.
     """
 
-    def __init__(self, root: Any, guard: "Guard | None" = None, baseline: Baseline | None = None) -> None:
+    def __init__(self, root: object, guard: "Guard | None" = None, baseline: Baseline | None = None) -> None:
         super().__init__(baseline or Baseline())
         self._guard = guard and weakref.ref(guard)
         self.user_code: str | None = None  # The name of the first thing that is not known to be Keras's own.
@@ -65,25 +65,25 @@ class Snapshot(Walk):
 
     # What a walk over the user's code does otherwise.
 
-    def _start(self, root: Any) -> None:
+    def _start(self, root: object) -> None:
         self._items(enumerate((*libraries.GLOBAL_HOOKS, root)))
 
     def _is_named(self, name: str) -> bool:
         """Whether the user's code names this attribute."""
         return False
 
-    def _may_read(self, kind: Kind, name: str) -> bool:
+    def _may_read(self, kind: ClassTraits, name: str) -> bool:
         """Whether a step may read this attribute of the object that is being visited."""
         return self._is_used and kind.bookkeeping.may_read(name)
 
-    def _attribute(self, name: str, value: Any, is_used: bool) -> Hashable:
+    def _attribute(self, name: str, value: object, is_used: bool) -> Hashable:
         return self._follow(name, value, is_used)
 
-    def _enters(self, kind: Kind) -> bool:
+    def _enters(self, kind: ClassTraits) -> bool:
         """Whether to walk into a class's instances. Under `jit_compile=True`, only into data and the model's parts."""
         return kind.is_part or (kind.is_known and not kind.is_users_own)
 
-    def _unknown(self, value: Any) -> None:
+    def _unknown(self, value: object) -> None:
         """Note an object that a step may use, and of which the walk cannot tell all that it holds or does."""
         self._found(value)
 
@@ -103,8 +103,8 @@ class Snapshot(Walk):
     def _block(self, what: str) -> None:
         self.obstacle = self.obstacle or f"it uses {what}, which a replay could not follow"
 
-    def _attributes(self, kind: Kind, items: Items) -> None:
-        def token(name: str, x: Any) -> Hashable:
+    def _attributes(self, kind: ClassTraits, items: Items) -> None:
+        def token(name: str, x: object) -> Hashable:
             return self._attribute(name, x, (self._is_used and callable(x)) or self._may_read(kind, name))
 
         self._note(*[(name, structure.plain(x) or token(name, x)) for name, x in items])
@@ -134,7 +134,7 @@ class Snapshot(Walk):
         elif self._is_used:
             self._unknown(value)
 
-    def _object(self, value: Any, kind: Kind) -> None:
+    def _object(self, value: object, kind: ClassTraits) -> None:
         if self._is_first:
             self._register(value, kind)
         self._note(("__class__", self._follow("__class__", type(value), self._is_used and not kind.is_library)))
@@ -145,7 +145,7 @@ class Snapshot(Walk):
         if attributes:
             self._attributes(kind, attributes)
 
-    def _watch(self, value: Any, kind: Kind) -> Items:
+    def _watch(self, value: Any, kind: ClassTraits) -> Items:
         """Have all but its attributes compared before each replay, and give the items that are to be followed."""
         if kind.is_tensor:
             self._tensor(value)
@@ -163,7 +163,7 @@ class Snapshot(Walk):
         self._seen[id(items)] = items  # An array of objects is compared by their ids.
         return items
 
-    def _register(self, value: Any, kind: Kind) -> None:
+    def _register(self, value: Any, kind: ClassTraits) -> None:
         if not kind.is_part:
             return
         if not libraries.is_keras(type(value)) and kind.structure.base is object:
@@ -177,7 +177,7 @@ class Snapshot(Walk):
 
     # Data.
 
-    def _fits(self, value: Any, size: int) -> bool:
+    def _fits(self, value: object, size: int) -> bool:
         """Whether there is room to compare its contents before each replay."""
         if id(value) not in self._fitting:
             self.host_bytes += size
@@ -185,18 +185,18 @@ class Snapshot(Walk):
             self._watched_bytes += size * self._fitting[id(value)]
         return self._fitting[id(value)]
 
-    def _measure(self, measure: Callable[[Any], Hashable], value: Any) -> None:
+    def _measure(self, measure: Callable[[Any], Hashable], value: object) -> None:
         self._baseline.add_measure(functools.partial(measure, value))
         self._note(("", hash(measure(value))))
 
-    def _fits_collection(self, value: Any, kind: Kind) -> bool:
+    def _fits_collection(self, value: object, kind: ClassTraits) -> bool:
         length = kind.structure.base.__len__
         if length(value) <= _LONG or self._fits(value, 8 * length(value)):
             return True
         self._measure(length, value)
         return False
 
-    def _array(self, x: Any) -> bool:
+    def _array(self, x: object) -> bool:
         """Watch data on the host. Gives whether all of it is watched."""
         if (size := arrays.size(x)) is None:
             self._block("an array or a tensor whose contents cannot be compared")
@@ -229,7 +229,7 @@ class Snapshot(Walk):
         members = self._namespace(structure.namespace(kind), traits.bookkeeping.skipped_members(kind))
         self._note(*[(name, structure.plain(x) or self._member(traits, name, x)) for name, x in members])
 
-    def _member(self, kind: Kind, name: str, value: Any) -> Hashable:
+    def _member(self, kind: ClassTraits, name: str, value: object) -> Hashable:
         if not kind.is_state(name, value, self._is_named(name)):
             return id(value)
         is_implicit = self._is_used and name.startswith("__")
@@ -248,7 +248,7 @@ class Snapshot(Walk):
             is_used = self._is_used and not module.startswith(libraries.PRIVATE_CLOSURES)
             self._items(enumerate(function.__closure__), is_used)
 
-    def _native_function(self, function: Any) -> None:
+    def _native_function(self, function: object) -> None:
         if self._is_used and not libraries.is_harmless_function(function):
             self._unknown(function)
         owner = getattr(function, "__self__", None)
@@ -268,7 +268,7 @@ class ModelVersion:
 class Guard:
     """Tells which version a model is in. It walks the model again only when its last snapshot no longer holds."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self.root = root
         self._versions: dict[Hashable, ModelVersion] = {}
         self._now: tuple[Snapshot, ModelVersion] | None = None

@@ -26,7 +26,7 @@ class Unrecordable(Exception):
 class Same:
     """An argument that counts by its identity, such as a model."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -59,16 +59,16 @@ def _moved(x: Tensor | np.ndarray) -> Tensor | np.ndarray:
     return x.to(framework.current.device()) if isinstance(x, Tensor) else framework.current.to_tensor(x)
 
 
-def on_device(data: Any) -> Any:
+def on_device(data: object) -> Any:
     """The data with its arrays and tensors on the adapter. One that is given twice is moved once."""
     copies: dict[int, Any] = {}
 
-    def move(x: Any) -> Any:
+    def move(x: object) -> Any:
         if isinstance(x, (Tensor, np.ndarray)) and id(x) not in copies:
             copies[id(x)] = _moved(x)
         return copies.get(id(x), x)
 
-    def move_within(x: Any) -> Any:
+    def move_within(x: object) -> Any:
         is_nest = not isinstance(x, (Tensor, np.ndarray)) and any(map(_is_elsewhere, pytree.tree_leaves(x)))
         return pytree.tree_map(move, x) if is_nest else move(x)
 
@@ -90,7 +90,7 @@ class Arguments:
     Those of a call may also have gradients, and be numbers, strings or parts of a model.
     """
 
-    def __init__(self, data: Any, is_call: bool) -> None:
+    def __init__(self, data: object, is_call: bool) -> None:
         self._is_call = is_call
         self._places: dict[int, int] = {}  # What is given twice is described by its first place, from 1.
         self.tensors: list[Tensor] = []
@@ -107,7 +107,7 @@ class Arguments:
         """What the function is given. A step may take its batch apart, so it gets containers of its own."""
         return self._data if self._is_call else self.rebuilt(iter(self.tensors))
 
-    def _admit(self, x: Any) -> Any:
+    def _admit(self, x: object) -> Any:
         if isinstance(x, Tensor) and not (self._is_call and isinstance(x, torch.nn.Parameter)):
             if x.layout is not torch.strided or x.is_meta or not border.is_plain(x):
                 raise Unrecordable

@@ -2,10 +2,12 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
+from torch import Tensor
 
 from keras_dml import patching, torch_compat
 from keras_dml.engines.base import DEVICE_TYPE
@@ -13,6 +15,8 @@ from keras_dml.jit.user_code.libraries import GLOBAL_HOOKS, HOOKS, foreign_code
 from keras_dml.keras_patches import versions
 from keras_dml.patching import Decorated, Function
 
+TensorLike = Tensor | keras.Variable | np.ndarray | float | Sequence[float]  # What `convert_to_tensor` takes.
+Seed = int | keras.random.SeedGenerator | None
 core: Any = versions.backend_module("core")
 
 

@@ -1,17 +1,17 @@
-"""Sets one of Keras's thread-local settings for a while."""
+"""Thread-local settings, Keras's and ours, that hold for the length of a block."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from keras.src.backend.common import global_state
 
 DEVICE = "torch_device"  # What `keras.device` sets.
+get = global_state.get_global_attribute
 
 
 @contextlib.contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
-    previous = global_state.get_global_attribute(name)
+def setting(name: str, value: object) -> Iterator[None]:
+    previous = get(name)
     global_state.set_global_attribute(name, value)
     try:
         yield

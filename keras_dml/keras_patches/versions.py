@@ -30,7 +30,8 @@ def backend_module(name: str) -> ModuleType:
 
 def check() -> None:
     """Refuse a Keras that is too old, and warn of one that is newer than any that was tested."""
-    version, remedy = sys.modules["keras"].__version__, 'Run `pip install "keras>=3.12,<3.17"`.'
+    version = sys.modules["keras"].__version__
+    remedy = 'Run `pip install "keras>=3.12,<3.17"`.'
     if keras_version() < SUPPORTED[0]:
         raise DeviceError(f"Keras {version} is too old for keras-dml. {remedy}")
     if keras_version() > SUPPORTED[-1]:
@@ -64,12 +65,14 @@ def _provide(owner: ModuleType, source: str, names: str, why: str) -> None:
 
 
 def provide_dtensor() -> None:
-    public, why = importlib.import_module("torch.distributed.tensor"), "Keras 3.16 imports it; torch 2.4.1 hides it."
+    public = importlib.import_module("torch.distributed.tensor")
+    why = "Keras 3.16 imports it; torch 2.4.1 hides it."
     _provide(public, "torch.distributed._tensor", "DTensor Replicate Shard distribute_tensor", why)
 
 
 def provide_masking() -> None:
-    backend, why = importlib.import_module("keras.src.backend"), "KerasHub 0.32 imports it; Keras 3.16 has moved it."
+    backend = importlib.import_module("keras.src.backend")
+    why = "KerasHub 0.32 imports it; Keras 3.16 has moved it."
     _provide(backend, "keras.src.backend.common.masking", "get_keras_mask set_keras_mask", why)
 
 

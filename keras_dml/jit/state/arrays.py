@@ -29,7 +29,7 @@ def is_on_host(x: Tensor) -> bool:
 
 
 def _parts(x: Tensor) -> list[Tensor]:
-    """The dense tensors that hold its data."""
+    """The dense tensors that hold a tensor's data."""
     return [getattr(x.detach(), name)() for name in _SPARSE_PARTS[x.layout]] if x.layout in _SPARSE_PARTS else [x]
 
 
@@ -63,8 +63,8 @@ def _geometry(x: Any) -> Hashable:
     return (x.dtype, x.shape, x.strides) if isinstance(x, np.ndarray) else len(x)
 
 
-def outline(x: Any) -> Hashable:
-    """What can be told of one without reading its data."""
+def outline(x: object) -> Hashable:
+    """What can be told of an array without reading its data."""
     return _geometry(x), isinstance(x, Tensor) and not x.is_inference() and torch_compat.version_of(x)
 
 

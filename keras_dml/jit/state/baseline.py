@@ -17,12 +17,12 @@ _joined = itertools.chain.from_iterable
 
 
 def _addresses(objects: tuple) -> bytes:
-    """Their ids. Comparing these is ten times as fast as `is` on each pair."""
+    """The ids of a tuple's items. Comparing these is ten times as fast as `is` on each pair."""
     return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
 
 
 class Baseline:
-    """Add what is to be watched, and call `freeze`. From then on it keeps all of that alive, so that no id is reused.
+    """What some objects referred to when `freeze` was called. It keeps all of that alive, so that no id is reused.
 
     It asks the garbage collector what an object refers to. That needs no loop in Python and runs none of the object's
     methods, and it covers its class, its slots, the identity of its `__dict__`, and its items in their order.
@@ -40,13 +40,13 @@ class Baseline:
         self._tensors: list[Tensor] = []
         self._measures: list[Callable[[], Any]] = []
 
-    def _is_new(self, value: Any, skipped: frozenset[str] = frozenset()) -> bool:
+    def _is_new(self, value: object, skipped: frozenset[str] = frozenset()) -> bool:
         if id(value) in self._watched and self._watched[id(value)] <= skipped:
             return False
         self._watched[id(value)] = skipped
         return True
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
         if self._is_new(value):
             self._objects += value, _BOUNDARY
 
@@ -71,7 +71,7 @@ class Baseline:
             self._tensors.append(x)
 
     def add_measure(self, measure: Callable[[], Any]) -> None:
-        """For what is compared by value."""
+        """Watch something that is compared by value."""
         self._measures.append(measure)
 
     def freeze(self) -> None:
@@ -91,7 +91,7 @@ class Baseline:
         return [*map(TENSOR_STATE, self._tensors), *[measure() for measure in self._measures]]
 
     def holds(self, same: Callable[[Any, Any], bool] | None = None) -> bool:
-        """`same` is a looser test than identity, of a new reference and the old one."""
+        """Whether nothing has changed. `same` is a looser test than identity, of a new reference and the old one."""
         references = self._read_references()
         if _addresses(references) != self._addresses and not (
             same and len(references) == len(self._references) and all(map(same, references, self._references))

@@ -21,8 +21,8 @@ def _is_users_code(member: object) -> bool:
     return code is not None and not libraries.is_library(code.__globals__.get("__name__"))
 
 
-class Kind:
-    """The traits of a class. A snapshot works them out anew, as a class may be given other bases."""
+class ClassTraits:
+    """What a snapshot knows of a class. Each works it out anew, as a class may be given other bases."""
 
     def __init__(self, kind: type) -> None:
         library_bases = [x for x in kind.__mro__ if libraries.is_library_class(x)]

@@ -56,18 +56,18 @@ def _listed(base: Any) -> Callable[[Any], Items]:
 
 
 def _entries(base: Any, mapping: Any) -> list[tuple[Any, Any]]:
-    """A key that is a string is its value's label. Any other is an item too, as it may have state of its own."""
+    """A mapping's items. A string key is its value's label. Any other is an item too, as it may have state."""
     found: list[tuple[Any, Any]] = []
     for at, (key, value) in enumerate(list(base.items(mapping))):
         found += [(key, value)] if type(key) is str else [(at, key), (at, value)]
     return found
 
 
-def _referents(value: Any) -> Items:
+def _referents(value: object) -> Items:
     return enumerate(gc.get_referents(value))
 
 
-def _nothing(value: Any) -> Items:
+def _nothing(value: object) -> Items:
     return ()
 
 
@@ -93,7 +93,7 @@ _ITEMS: dict[type, Callable[[Any], Items]] = {
 
 
 def is_python(kind: type) -> bool:
-    """Whether a class statement made it, so that it adds no state but a `__dict__` and slots."""
+    """Whether a class statement made this class, so that it adds no state but a `__dict__` and slots."""
     members = vars(kind)
     natives = _NATIVE_METHODS if "__slots__" in members else (*_NATIVE_METHODS, types.MemberDescriptorType)
     if not kind.__flags__ & libraries.HEAP_TYPE or type(members.get("__new__")) is types.BuiltinFunctionType:
@@ -101,7 +101,7 @@ def is_python(kind: type) -> bool:
     return not any(type(x) in natives and x.__objclass__ is kind for x in members.values())
 
 
-def namespace(value: Any) -> dict[str, Any]:
+def namespace(value: object) -> dict[str, Any]:
     """The dictionary that holds an object's or a class's attributes."""
     if issubclass(type(value), type):
         return gc.get_referents(vars(value))[0]
@@ -122,8 +122,8 @@ class Structure:
         self.is_opaque = self.base not in _ITEMS or hides_dict or bool(self._slots and issubclass(kind, torch.Tensor))
         self.items = _ITEMS.get(self.base, _nothing)
 
-    def slots(self, value: Any) -> Items:
-        """Those that are filled."""
+    def slots(self, value: object) -> Items:
+        """The names and values of an instance's slots that are filled."""
         found = []
         for slot in self._slots:
             with contextlib.suppress(AttributeError):

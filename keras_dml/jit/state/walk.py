@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_dml.jit.state import structure
 from keras_dml.jit.state.baseline import Baseline
-from keras_dml.jit.state.kinds import Kind
+from keras_dml.jit.state.kinds import ClassTraits
 
 Path = tuple[Any, ...]  # How an object was reached: its holder's path and its label there, or () for a root.
 _BUILT_IN = frozenset((list, set, dict, collections.OrderedDict))
@@ -20,8 +20,8 @@ def labels(path: Path) -> Iterator[Any]:
         yield label
 
 
-class Walk:
-    """Its description is a list of records. Each gives, for what one object holds, pairs of a label and a token.
+class ObjectWalk:
+    """Describes objects as a list of records. Each gives, for what one object holds, pairs of a label and a token.
 
     A token is a plain value's description, a collection's number in the walk, so that a copy is no change, or any
     other object's id. The walk keeps those objects alive.
@@ -33,7 +33,7 @@ class Walk:
         self._baseline = baseline
         self._records: list[tuple[tuple[Any, Hashable], ...]] = []
         self._paths: list[Path] = []  # One for each record.
-        self._kinds: dict[type, Kind] = {}
+        self._kinds: dict[type, ClassTraits] = {}
         self._seen: dict[int, Any] = {}
         self._tokens: dict[int, Any] = {}
         self._used: set[int] = set()
@@ -43,7 +43,7 @@ class Walk:
         self._is_used = True
         self._is_first = True
 
-    def _visit(self, value: Any) -> None:
+    def _visit(self, value: object) -> None:
         """Note what an object holds, and add it to the baseline."""
         raise NotImplementedError
 
@@ -53,19 +53,19 @@ class Walk:
             self._visit(value)
         self._baseline.freeze()
 
-    def _kind(self, kind: type) -> Kind:
-        return self._kinds.get(kind) or self._kinds.setdefault(kind, Kind(kind))
+    def _kind(self, kind: type) -> ClassTraits:
+        return self._kinds.get(kind) or self._kinds.setdefault(kind, ClassTraits(kind))
 
     def _note(self, *pairs: tuple[Any, Hashable]) -> None:
         self._records.append(pairs)
         self._paths.append(self._path)
 
     def _items(self, items: structure.Items, is_used: bool | None = None) -> None:
-        """Note and follow them. By default they are used if their holder is."""
+        """Note and follow some items. By default they are used if their holder is."""
         is_used = self._is_used if is_used is None else is_used
         self._note(*[(label, structure.plain(x) or self._follow(label, x, is_used)) for label, x in items])
 
-    def _follow(self, label: Any, value: Any, is_used: bool) -> Hashable:
+    def _follow(self, label: object, value: object, is_used: bool) -> Hashable:
         """Have an object visited, and give its token."""
         key = id(value)
         is_first = key not in self._seen

@@ -67,6 +67,10 @@ def is_keras(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] in _KERAS
 
 
+def closure_values(function: types.FunctionType) -> list[object]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+
+
 def foreign_code(function: object) -> types.FunctionType | None:
     """The user's function that this is, or wraps, if any. Its globals tell: `functools.wraps` copies `__module__`."""
     waiting = [function]
@@ -74,7 +78,7 @@ def foreign_code(function: object) -> types.FunctionType | None:
         if isinstance(each, types.FunctionType):
             if str(each.__globals__.get("__name__")).partition(".")[0] not in _STATELESS:
                 return each
-            inner = [cell.cell_contents for cell in each.__closure__ or () if cell != types.CellType()]
+            inner = closure_values(each)
         elif isinstance(each, functools.partial):
             inner = [each.func, *each.args, *each.keywords.values()]
         else:

@@ -12,7 +12,7 @@ from keras_dml.jit import framework, guards
 from keras_dml.jit.guards import Snapshot
 from keras_dml.jit.state import structure
 from keras_dml.jit.state.baseline import MISSING, Baseline
-from keras_dml.jit.state.kinds import Kind
+from keras_dml.jit.state.kinds import ClassTraits
 from keras_dml.jit.state.walk import Path, labels
 from keras_dml.jit.user_code import libraries
 from keras_dml.jit.user_code.trace import Trace
@@ -68,7 +68,7 @@ class ReachableState(Snapshot):
         places = self.trace.places
         return next((f"{name} ({places[name]})" for name in labels(path) if name in places), None)
 
-    def _start(self, root: Any) -> None:
+    def _start(self, root: object) -> None:
         for function in self.trace.functions.values():
             for chain in function.chains:
                 if chain.is_global:
@@ -85,29 +85,29 @@ class ReachableState(Snapshot):
     def _is_named(self, name: str) -> bool:
         return name in self.trace.attributes
 
-    def _may_read(self, kind: Kind, name: str) -> bool:
+    def _may_read(self, kind: ClassTraits, name: str) -> bool:
         is_within_reach = self._is_dynamic and self._is_used and not kind.bookkeeping.owns(name)
         return is_within_reach or self._is_named(name) or super()._may_read(kind, name)
 
-    def _attribute(self, name: str, value: Any, is_used: bool) -> Hashable:
+    def _attribute(self, name: str, value: object, is_used: bool) -> Hashable:
         """Follow an attribute. A plain object that no code names, such as a progress bar, may change as it likes."""
         kind = self._kind(type(value))
         if kind.is_users_own and not (is_used or kind.is_part or name in self.trace.library_names):
             return id(value)
         return self._follow(name, value, is_used)
 
-    def _enters(self, kind: Kind) -> bool:
+    def _enters(self, kind: ClassTraits) -> bool:
         return kind.is_part or kind.is_known
 
-    def _unknown(self, value: Any) -> None:
+    def _unknown(self, value: object) -> None:
         self._block(self._located(self._path) or type(value).__name__)
 
-    def _follow(self, label: Any, value: Any, is_used: bool) -> Hashable:
+    def _follow(self, label: object, value: object, is_used: bool) -> Hashable:
         if issubclass(type(value), self._model_classes):
             self._models.append(((self._path, label), value))
         return super()._follow(label, value, is_used)
 
-    def _chain(self, value: Any, names: tuple[str, ...]) -> None:
+    def _chain(self, value: object, names: tuple[str, ...]) -> None:
         """Follow a variable. Of a module, only the attribute that is taken at once counts."""
         if not (names[1:] and issubclass(type(value), types.ModuleType)):
             return self._items([(names[0], value)], True)
@@ -143,7 +143,7 @@ class ReachableState(Snapshot):
         elif named := sorted(attributes.keys() & self.trace.attributes):
             self._items([(name, self._baseline.add_variable(attributes, name)) for name in named])
 
-    def _native_function(self, function: Any) -> None:
+    def _native_function(self, function: object) -> None:
         if self._is_used and not self._is_dynamic and (function is getattr or function is vars):  # By another name.
             self._unknown(function)
         super()._native_function(function)

@@ -28,22 +28,23 @@ class Chain(NamedTuple):
 
 
 @dataclasses.dataclass
-class Function:
+class TracedFunction:
     code: CodeType
     globals: dict[str, Any]
     builtins: dict[str, Any]
     lines: set[int] = dataclasses.field(default_factory=set)
     chains: dict[Chain, None] = dataclasses.field(default_factory=dict)
 
-    def __call__(self, frame: FrameType, event: str, argument: Any) -> "Function":
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> "TracedFunction":
         self.lines.add(frame.f_lineno)
         return self
 
 
 @contextlib.contextmanager
 def _tracing(on_call: Callable[..., Any]) -> Iterator[None]:
-    """The garbage collector waits, as it runs code that is no part of the step: JAX's callback, for one."""
-    previous, collects = sys.gettrace(), gc.isenabled()
+    """A block that is traced. The garbage collector waits, as it runs code that is no part of the step."""
+    previous = sys.gettrace()
+    collects = gc.isenabled()
     gc.disable()
     sys.settrace(on_call)
     try:
@@ -65,8 +66,10 @@ def forbidden() -> contextlib.AbstractContextManager[None]:
 
 
 class Trace:
+    """The lines of the user's code that have run, and the names that they use."""
+
     def __init__(self) -> None:
-        self.functions: dict[tuple[int, int], Function] = {}
+        self.functions: dict[tuple[int, int], TracedFunction] = {}
         self.attributes: set[str] = set()  # And strings, which may become attributes.
         self.called: set[str] = set()  # Those attributes that are read or called by name.
         self.library_names: set[str] = set()  # The attributes that the libraries' code may have read.
@@ -76,7 +79,7 @@ class Trace:
 
     @staticmethod
     def is_possible() -> bool:
-        """Python has room for one tracer, and a debugger's or a coverage tool's must not lose its place."""
+        """Whether Python's one place for a tracer is free. A debugger's or a coverage tool's must keep it."""
         return sys.gettrace() is None
 
     @contextlib.contextmanager
@@ -87,24 +90,26 @@ class Trace:
             self._read(function)
         self.library_names.update(*(code.co_names for code in self._library_code.values()))
 
-    def _on_call(self, frame: FrameType, *_: Any) -> Function | None:
+    def _on_call(self, frame: FrameType, *_: Any) -> TracedFunction | None:
         if libraries.is_library(module := str(frame.f_globals.get("__name__"))):
             if not module.startswith("keras_dml"):
                 self._library_code[id(frame.f_code)] = frame.f_code
             return None
         key = id(frame.f_code), id(frame.f_globals)
         if key not in self.functions:
-            self.functions[key] = Function(frame.f_code, frame.f_globals, frame.f_builtins)
+            self.functions[key] = TracedFunction(frame.f_code, frame.f_globals, frame.f_builtins)
         return self.functions[key]
 
-    def _read(self, function: Function) -> None:
+    def _read(self, function: TracedFunction) -> None:
         code = function.code
         lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
         chains: list[tuple[bool, list[str]]] = []
         is_open = False  # Whether the last chain's value is what the next instruction takes.
         instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG" or x.is_jump_target]
         for at, each in enumerate(instructions):
-            line, op, name = lines.get(each.offset), each.opname, each.argval
+            line = lines.get(each.offset)
+            op = each.opname
+            name = each.argval
             if line is not None and line not in function.lines:
                 is_open = False
                 continue
@@ -124,7 +129,7 @@ class Trace:
             self.called.update([name] * (op in _LOADS))
         function.chains = {Chain(is_global, tuple(names)): None for is_global, names in chains}
 
-    def _import(self, function: Function, name: str, level: int) -> None:
+    def _import(self, function: TracedFunction, name: str, level: int) -> None:
         with contextlib.suppress(ImportError):  # Then the step's own import has failed too.
             name = importlib.util.resolve_name("." * level + name, function.globals.get("__package__"))
             self.imports.update([name] if level else [name, name.partition(".")[0]])

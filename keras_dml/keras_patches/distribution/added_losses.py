@@ -9,37 +9,32 @@ import contextlib
 import functools
 import inspect
 import sys
-import threading
 from typing import Any
 
 import keras
 from keras import tree
 from torch import Tensor
 
+from keras_dml.keras_patches import scopes
 from keras_dml.keras_patches.distribution import probing, steps
 from keras_dml.parallel import job
 from keras_dml.patching import Function, patch
 
 Term = tuple[str, int, int]  # The function and the line that call `add_loss`, and a place among its arguments.
 _DEGREES = "_keras_dml_loss_degrees"  # An attribute of a layer: a frozenset of terms, each with a degree other than 0.
-
-
-class _Thread(threading.local):
-    found: dict[tuple[int, Term], float] | None = None  # While a layer is being measured. The key has a layer's id.
-
-
-_thread = _Thread()
+_MEASURED = "keras_dml_measured_losses"  # A setting while a layer is measured: the sums, by a layer's id and a term.
 
 
 @patch(keras.Layer, "add_loss", why="A sum over one worker's rows must stand for the sum over all.")
 def _add_loss(original: Function, layer: keras.Layer, loss: Any) -> None:
-    if _thread.found is None and not (steps.current() and vars(layer).get(_DEGREES)):
+    found = scopes.get(_MEASURED)
+    if found is None and not (steps.current() and vars(layer).get(_DEGREES)):
         return original(layer, loss)
     caller = sys._getframe(2)
     for at, x in enumerate(tree.flatten(loss)):
         term = caller.f_code.co_name, caller.f_lineno, at
-        if _thread.found is not None:
-            _thread.found[id(layer), term] = _thread.found.get((id(layer), term), 0.0) + float(x.float().sum())
+        if found is not None:
+            found[id(layer), term] = found.get((id(layer), term), 0.0) + float(x.float().sum())
         else:
             original(layer, _scaled(x, dict(vars(layer)[_DEGREES]).get(term, 0)))
 
@@ -61,12 +56,12 @@ def _adds_losses(kind: type) -> bool:
     return any("add_loss" in inspect.unwrap(x).__code__.co_names for x in members if _is_python(x))
 
 
-def _is_python(member: Any) -> bool:
+def _is_python(member: object) -> bool:
     return inspect.isfunction(member) and inspect.isfunction(inspect.unwrap(member))
 
 
 class Probe:
-    """Measures those of a model's layers that have not been, as one step reaches them."""
+    """Measures the degrees of the losses of a model's new layers, as one step reaches them."""
 
     def __init__(self, model: keras.Model) -> None:
         new = (x for x in model._flatten_layers() if _DEGREES not in vars(x))
@@ -75,7 +70,7 @@ class Probe:
         self._verdicts: dict[int, dict[Term, int]] = {}
 
     def _measure(self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> None:
-        if _thread.found is not None or id(layer) in self._verdicts or not steps.current():
+        if scopes.get(_MEASURED) is not None or id(layer) in self._verdicts or not steps.current():
             return
         verdicts = self._verdicts[id(layer)] = {}
         for mode in [{"training": True}, {"training": False}] if "training" in kwargs else [{}]:  # Dropout is noise.
@@ -90,7 +85,7 @@ class Probe:
             hook.remove()
 
     def agree(self) -> None:
-        """After the step. A loss that was zero on a worker has told that one nothing."""
+        """Share the degrees after the step. A loss that was zero on a worker has told that one nothing."""
         if not self._layers:
             return
         found = job.gather("compare their added losses", [self._verdicts.get(id(x), {}) for x in self._layers])
@@ -106,10 +101,6 @@ def _agreed(verdicts: list[dict[Term, int]]) -> frozenset[tuple[Term, int]]:
 def _losses(layer: keras.Layer, arguments: Any) -> dict[Term, float]:
     args, kwargs = arguments
     found: dict[tuple[int, Term], float] = {}
-    _thread.found = found
-    try:
-        with probing.leaving_no_trace(layer):
-            layer(*args, **kwargs)
-    finally:
-        _thread.found = None
+    with scopes.setting(_MEASURED, found), probing.leaving_no_trace(layer):
+        layer(*args, **kwargs)
     return {term: x for (owner, term), x in found.items() if owner == id(layer)}

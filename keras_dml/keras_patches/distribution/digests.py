@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-_LIBRARIES = {"keras", "torch", "numpy", *sys.stdlib_module_names} - {"__main__"}
+from keras_dml.jit.user_code import libraries
 
 
-def digest(data: Any) -> int:
-    """What cannot be pickled, such as an open file, gives a number of its own each time."""
+def digest(data: object) -> int:
+    """A checksum of the data. What cannot be pickled, such as an open file, gives another number each time."""
     checksum = _Checksum()
     try:
         _Describer(checksum, pickle.HIGHEST_PROTOCOL).dump(data)
@@ -33,13 +33,13 @@ class _Checksum:
 
 
 class _Describer(pickle.Pickler):
-    """It also follows the user's classes and functions to the globals and closures that they read."""
+    """A pickler that also follows the user's classes and functions to the globals and closures that they read."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._seen: set[Any] = set()
 
-    def persistent_id(self, x: Any) -> Any:
+    def persistent_id(self, x: object) -> Any:
         if type(x) in (str, int, float, tuple, list, dict):
             return None
         if isinstance(x, set | frozenset | types.ModuleType):  # A set has no order to give, and often logs the reads.
@@ -69,9 +69,9 @@ def _describe_array(x: np.ndarray) -> str:
     return f"{x.shape} {x.dtype} {checksum.value}"
 
 
-def _is_users(module: Any) -> bool:
+def _is_users(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return str(module).partition(".")[0] not in _LIBRARIES and "-packages" not in file
+    return not libraries.is_library(module) and "-packages" not in file
 
 
 def _reached(x: type | types.FunctionType) -> list[Any]:
@@ -79,8 +79,7 @@ def _reached(x: type | types.FunctionType) -> list[Any]:
         members = vars(x).items()
         own = (value for name, value in members if callable(value) or not name.startswith(("__", "_abc_")))
         return [*x.__bases__, *own]
-    cells = [cell.cell_contents for cell in x.__closure__ or () if cell != types.CellType()]
-    return [x.__defaults__, *cells, *map(x.__globals__.get, _global_names(x.__code__))]
+    return [x.__defaults__, *libraries.closure_values(x), *map(x.__globals__.get, _global_names(x.__code__))]
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

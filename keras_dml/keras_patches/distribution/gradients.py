@@ -1,6 +1,5 @@
 """Averages gradients as they enter an optimizer: before clipping and the loss scaler's test, so all take one step."""
 
-import threading
 from typing import Any
 
 import keras
@@ -9,6 +8,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
 from keras_dml import weak
+from keras_dml.keras_patches import scopes
 from keras_dml.keras_patches.distribution import steps
 from keras_dml.keras_patches.distribution.joining import is_parallel
 from keras_dml.keras_patches.fast_paths import core
@@ -17,35 +17,28 @@ from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 from keras_dml.tensors import checks
 
-
-class _Thread(threading.local):
-    is_applying = False
-
-
-_thread = _Thread()
-_buckets: weak.KeyDictionary[Any, dict[tuple, buckets.Buckets]] = weak.KeyDictionary()
+_APPLYING = "keras_dml_applying"  # A setting: whether an outer optimizer has averaged the gradients.
+_buckets: weak.KeyDictionary[keras.Optimizer, dict[tuple, buckets.Buckets]] = weak.KeyDictionary()
 _WHY = "Every worker must apply the same gradients."
 
 
 @patch(BaseOptimizer, "apply", why=_WHY)
 @patch(keras.optimizers.LossScaleOptimizer, "apply", why=_WHY)
 def _apply(original: Function, optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-    if _thread.is_applying or not is_parallel():
+    if not is_parallel() or scopes.get(_APPLYING):
         return original(optimizer, grads, trainable_variables)
     if not steps.current() and optimizer not in _buckets:  # A hand-written loop, whose weights may differ by worker.
         buckets.broadcast([x.value for x in trainable_variables or optimizer._trainable_variables])
-    _thread.is_applying = True
-    try:
+    with scopes.setting(_APPLYING, True):
         return original(optimizer, _averaged(optimizer, list(grads)), trainable_variables)
-    finally:
-        _thread.is_applying = False
 
 
 def _averaged(optimizer: keras.Optimizer, grads: list[Any]) -> list[Tensor | None]:
     given = {at: core.convert_to_tensor(grad) for at, grad in enumerate(grads) if grad is not None}
     if not (present := list(given.values())):
         return grads
-    known, key = _buckets.setdefault(optimizer, {}), tuple((at, x.shape, x.dtype, x.device) for at, x in given.items())
+    known = _buckets.setdefault(optimizer, {})
+    key = tuple((at, x.shape, x.dtype, x.device) for at, x in given.items())
     failed = _failed(present[0].device)
     if key not in known:
         if tracer := native.thread.tracer:
@@ -59,6 +52,6 @@ def _averaged(optimizer: keras.Optimizer, grads: list[Any]) -> list[Tensor | Non
 
 
 def _failed(device: torch.device) -> Tensor:
-    """One if a check has failed on this worker. It travels with the gradients, so that no other applies them."""
+    """A flag for a failed check on this worker. It travels with the gradients, so that no other applies them."""
     gate = None if device.type == "cpu" else checks.gate(device)
     return torch.zeros((), dtype=torch.float32, device=device) if gate is None else (~gate).float()

@@ -21,7 +21,7 @@ def is_parallel() -> bool:
 
 
 def list_devices(device_type: str | None = None) -> list[str]:
-    """In a job of several workers, each worker is a device."""
+    """The names of the devices of one type. In a job of several workers, each worker is a device."""
     kind = (device_type or core.get_device()).lower().partition(":")[0]
     if kind in ("gpu", "dml", DEVICE_TYPE):
         found = range(job.size()) if job.size() > 1 else adapters.gpus() if adapters.is_available() else []
@@ -30,7 +30,7 @@ def list_devices(device_type: str | None = None) -> list[str]:
 
 
 def initialize(job_addresses: str | None = None, num_processes: Any = None, process_id: Any = None) -> None:
-    """What torchrun has set counts before the arguments. One process alone has nobody to meet."""
+    """Join the other workers, if there are any. What torchrun has set counts before the arguments."""
     host, _, port = environment.unquote((job_addresses or "").split(",")[0]).partition(":")
     given = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": num_processes, "RANK": process_id}
     for name, value in given.items():
@@ -66,7 +66,7 @@ versions.replace_in_distribution(
 
 
 @patch(distribution_lib, "set_distribution", why="Only DataParallel works, in workers.", aliases="keras")
-def _set_distribution(original: Function, value: Any) -> None:
+def _set_distribution(original: Function, value: object) -> None:
     if isinstance(value, keras.distribution.DataParallel):
         _check(value.device_mesh.devices.size)
     elif value is not None and on_adapter():
@@ -90,7 +90,7 @@ def _check(devices: int) -> None:
 
 
 def start_if_launched() -> None:
-    """Under `run --workers`, the script need not ask."""
+    """Turn on `DataParallel` under `run --workers`, so that the script need not ask."""
     if job.local_store and not is_parallel():
         initialize()
         keras.distribution.set_distribution(keras.distribution.DataParallel())

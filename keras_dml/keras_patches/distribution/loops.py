@@ -17,7 +17,8 @@ from keras_dml.keras_patches.distribution.joining import is_parallel, place, war
 from keras_dml.parallel import buckets, job
 from keras_dml.patching import Function, patch
 
-_trainer, _base = versions.trainer_class(), versions.base_trainer_class()
+_trainer = versions.trainer_class()
+_base = versions.base_trainer_class()
 _WRITERS = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "RemoteMonitor", "TensorBoard")
 _started: weak.Set[keras.Model] = weak.Set()
 
@@ -29,11 +30,11 @@ class _Epoch:
         self.state = replicas.State(model, trains)
         self._probe: added_losses.Probe | None = added_losses.Probe(model)
 
-    def begin(self, step: steps.Step) -> None:
+    def begin(self, step: steps.JointStep) -> None:
         self.state.begin_step(step.shares)
         steps.set_current(step)
 
-    def end(self, step: steps.Step, is_last: bool = False) -> None:
+    def end(self, step: steps.JointStep, is_last: bool = False) -> None:
         steps.set_current(None)
         if probe := self._probe:
             self.close()
@@ -54,12 +55,12 @@ class _Loop:
         self.trains = trains
         self.is_validation = is_validation
         self._totals = metrics.Totals(model)
-        self._step: steps.Step | None = None
+        self._step: steps.JointStep | None = None
         self._logs: Any = None
         self._exchanges = buckets.counts[buckets.GRADIENTS]
 
-    def agree_on_step(self, batch: Any, counts: bool) -> bool:
-        """Whether there is another."""
+    def agree_on_step(self, batch: object, counts: bool) -> bool:
+        """Agree with the other workers on the next step, and tell whether there is one."""
         self._step = steps.agree("train on a batch" if self.trains else "evaluate a batch", self.model, batch, counts)
         return self._step is not None
 
@@ -69,14 +70,14 @@ class _Loop:
             self._totals.begin_step()
             _thread.epoch.begin(self._step)
 
-    def end_step(self, logs: Any) -> Any:
+    def end_step(self, logs: object) -> Any:
         if not self._step or not _thread.epoch:
             return logs
         _thread.epoch.end(self._step)
         self._logs = self._totals.end_step(self._step.shares, logs)
         return self._logs
 
-    def end_epoch(self, logs: Any) -> Any:
+    def end_epoch(self, logs: object) -> Any:
         """The global logs of the last step, if there was one."""
         if not _thread.epoch:
             return logs
@@ -96,16 +97,16 @@ class _Loop:
             setattr(self.model, flag, True)
 
 
-class _Thread(threading.local):
+class _CurrentLoop(threading.local):
     loop: _Loop | None = None
     epoch: _Epoch | None = None
 
 
-_thread = _Thread()
+_thread = _CurrentLoop()
 
 
 @contextmanager
-def _inside(loop: _Loop | None, step: steps.Step | None = None) -> Iterator[None]:
+def _inside(loop: _Loop | None, step: steps.JointStep | None = None) -> Iterator[None]:
     outer_loop = _thread.loop
     outer_epoch = _thread.epoch
     outer_step = steps.current()
@@ -137,7 +138,7 @@ def _run(original: Function, model: keras.Model, /, *args: Any, **kwargs: Any) -
 
 
 @patch(_trainer, "train_on_batch", why="Each worker's batch counts by its rows.")
-def _train_on_batch(original: Function, model: keras.Model, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _train_on_batch(original: Function, model: keras.Model, x: object, *args: Any, **kwargs: Any) -> Any:
     if not is_parallel():
         return original(model, x, *args, **kwargs)
     step = steps.agree("train on a batch", model, (x, args, kwargs))
@@ -162,7 +163,7 @@ def _make_train_function(original: Function, model: keras.Model, *args: Any, **k
 
 
 @patch(EpochIterator, "__init__", why="Only some releases of Keras shard data, and none copes with unequal shards.")
-def _shard(original: Function, iterator: Any, x: Any, *args: Any, **kwargs: Any) -> None:
+def _shard(original: Function, iterator: EpochIterator, x: object, *args: Any, **kwargs: Any) -> None:
     if not is_parallel():
         return original(iterator, x, *args, **kwargs)
     deals = bool(_thread.loop) and distribution_lib.distribution().auto_shard_dataset and not shards.is_sharded(x)
@@ -179,7 +180,7 @@ def _shard(original: Function, iterator: Any, x: Any, *args: Any, **kwargs: Any)
         iterator.steps_per_execution = 1
 
 
-def _agree_on_step(batch: Any, counts: bool) -> bool:
+def _agree_on_step(batch: object, counts: bool) -> bool:
     assert _thread.loop
     return _thread.loop.agree_on_step(batch, counts)
 
@@ -193,7 +194,7 @@ def _build(original: Function, model: keras.Model, iterator: Any = None, **kwarg
 
 
 @patch(_base, "_get_metrics_result_or_logs", why="An epoch must end with the same model and logs on every worker.")
-def _final_logs(original: Function, model: keras.Model, logs: Any) -> Any:
+def _final_logs(original: Function, model: keras.Model, logs: object) -> Any:
     loop = _thread.loop
     return original(model, loop.end_epoch(logs) if loop and loop.model is model and not steps.current() else logs)
 
@@ -207,28 +208,28 @@ def _without_writers(original: Function, self: Any, callbacks: Any = None, *args
 
 
 @patch(callbacks.CallbackList, "on_train_begin", why="Worker 0 may have restored a backup.")
-def _begin(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+def _begin(original: Function, self: callbacks.CallbackList, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if _thread.loop:
         replicas.copy_from_first(_thread.loop.model)
 
 
 @patch(callbacks.CallbackList, "on_test_begin", why="The workers must measure one model.")
-def _begin_test(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+def _begin_test(original: Function, self: callbacks.CallbackList, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if _thread.loop and not _thread.loop.is_validation:
         replicas.copy_weights(_thread.loop.model)
 
 
 @patch(callbacks.CallbackList, "on_train_batch_begin", "on_test_batch_begin", why="A step begins after the callbacks.")
-def _begin_step(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+def _begin_step(original: Function, self: callbacks.CallbackList, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if _thread.loop:
         _thread.loop.begin_step()
 
 
 @patch(callbacks.CallbackList, "on_train_batch_end", "on_test_batch_end", why="Logs are global, and all stop together.")
-def _end_step(original: Function, self: Any, batch: int, logs: Any = None) -> None:
+def _end_step(original: Function, self: callbacks.CallbackList, batch: int, logs: object = None) -> None:
     loop = _thread.loop
     original(self, batch, loop.end_step(logs) if loop else logs)
     if loop:
@@ -236,7 +237,7 @@ def _end_step(original: Function, self: Any, batch: int, logs: Any = None) -> No
 
 
 @patch(callbacks.CallbackList, "on_epoch_end", why="All workers stop together.")
-def _end_epoch(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+def _end_epoch(original: Function, self: callbacks.CallbackList, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if _thread.loop:
         _thread.loop.agree_to_stop()

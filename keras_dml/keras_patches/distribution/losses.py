@@ -5,7 +5,6 @@ numerator and its divisor over the workers. A function that combines rows by its
 """
 
 import contextlib
-import threading
 from typing import Any
 
 import keras
@@ -18,7 +17,7 @@ from keras.src.losses import loss as keras_loss
 from torch import Tensor
 
 from keras_dml.jit.user_code.libraries import foreign_code
-from keras_dml.keras_patches import versions
+from keras_dml.keras_patches import scopes, versions
 from keras_dml.keras_patches.distribution import metrics, probing, steps
 from keras_dml.parallel import job
 from keras_dml.patching import Function, patch
@@ -26,16 +25,10 @@ from keras_dml.patching import Function, patch
 _COMBINES_ROWS = "_keras_dml_combines_rows"  # An attribute of a loss or a metric that has been tried.
 _COMBINING = ("circle", "dice", "tversky")
 _WHY = "Its function may combine the rows of a batch."
+_JOINED = "keras_dml_joined"  # A setting: whether this is inside a call on all the workers' rows.
 
 
-class _Thread(threading.local):
-    is_joined = False  # Whether this is inside a call on all the workers' rows.
-
-
-_thread = _Thread()
-
-
-def _step() -> steps.Step | None:
+def _step() -> steps.JointStep | None:
     return None if in_symbolic_scope() else steps.current()
 
 
@@ -46,9 +39,9 @@ def _reduce(
     sample_weight: Any = None,
     mask: Any = None,
     reduction: str | None = "sum_over_batch_size",
-    dtype: Any = None,
+    dtype: str | None = None,
 ) -> Any:
-    if not _step() or _thread.is_joined:
+    if not _step() or scopes.get(_JOINED):
         return original(values, sample_weight, mask, reduction, dtype)
     values = ops.convert_to_tensor(values, dtype)
     by_weights = reduction == "mean_with_sample_weight" and (sample_weight is not None or mask is not None)
@@ -86,22 +79,19 @@ def _update_wrapper(original: Function, metric: Any, y_true: Any, y_pred: Any, s
     return _call(original, metric, values, (y_true, y_pred, sample_weight))
 
 
-def _call(method: Function, owner: Any, values: Function, arguments: tuple) -> Any:
-    """`values` gives what the owner would reduce, from the first two arguments."""
+def _call(method: Function, owner: object, values: Function, arguments: tuple) -> Any:
+    """Call a loss or a metric, on all the workers' rows if need be. `values` gives what it would reduce."""
     step = _step()
-    if not step or _thread.is_joined or not _has_rows(step, arguments[1]):
+    if not step or scopes.get(_JOINED) or not _has_rows(step, arguments[1]):
         return method(owner, *arguments)
     if not _combines_rows(owner, values, arguments[:2], step.own_rows) or not steps.can_join(step):
         return method(owner, *arguments)
-    _thread.is_joined = True
-    try:
+    with scopes.setting(_JOINED, True):
         return method(owner, *_joined(step, arguments))
-    finally:
-        _thread.is_joined = False
 
 
-def _combines_rows(owner: Any, values: Function, pair: tuple, rows: int) -> bool:
-    """Keras's own functions are known, so a step that makes such a loss anew each time can still be recorded."""
+def _combines_rows(owner: object, values: Function, pair: tuple, rows: int) -> bool:
+    """Whether its function combines rows. Keras's are known, so a step that makes one anew can still be recorded."""
     function = getattr(owner, "fn", None) or getattr(owner, "_fn", owner)
     is_keras = all(str(getattr(x, "__module__", "")).startswith("keras.") for x in (owner, function))
     if is_keras and not foreign_code(function):
@@ -112,7 +102,7 @@ def _combines_rows(owner: Any, values: Function, pair: tuple, rows: int) -> bool
     return vars(owner)[_COMBINES_ROWS]
 
 
-def _is_seen_to_combine(owner: Any, values: Function, pair: tuple, rows: int) -> bool:
+def _is_seen_to_combine(owner: object, values: Function, pair: tuple, rows: int) -> bool:
     """Whether the result is one number, or a row's value depends on the other rows, on any worker."""
 
     def on_host(arguments: tuple) -> np.ndarray:
@@ -133,11 +123,11 @@ def _is_seen_to_combine(owner: Any, values: Function, pair: tuple, rows: int) ->
     return any(verdicts) and None not in verdicts
 
 
-def _has_rows(step: steps.Step, x: Any) -> bool:
+def _has_rows(step: steps.JointStep, x: object) -> bool:
     return all(isinstance(each, Tensor) and each.shape[:1] == (step.own_rows,) for each in tree.flatten(x))
 
 
-def _joined(step: steps.Step, arguments: Any) -> Any:
+def _joined(step: steps.JointStep, arguments: object) -> Any:
     """The arguments and their masks, with the rows of all the workers."""
     leaves = tree.flatten(arguments)
     masks = [masking.get_keras_mask(x) if isinstance(x, Tensor) else None for x in leaves]
@@ -155,13 +145,13 @@ def _update_mean(original: Function, metric: keras.Metric, values: Any, sample_w
         metrics.note_update(step.model, metric)
         if sample_weight is None and not (own := ops.convert_to_tensor(values)).dim():
             sample_weight = steps.share(own.device)
-        elif _thread.is_joined:
+        elif scopes.get(_JOINED):
             sample_weight = _by_share(ops.convert_to_tensor(values), sample_weight)
     return original(metric, values, sample_weight)
 
 
 def _by_share(values: Tensor, sample_weight: Any) -> Tensor:
-    """Every worker has these rows, and their counts are added up."""
+    """The weights for rows that every worker has, and whose counts are added up."""
     own_share = steps.share(values.device)
     return own_share.expand(len(values)) if sample_weight is None else ops.multiply(sample_weight, own_share)
 

@@ -31,7 +31,7 @@ _unlisted: weak.KeyDictionary[keras.Model, _Unlisted] = weak.KeyDictionary()
 
 
 def note_update(model: keras.Model, metric: keras.Metric) -> None:
-    """Called before a step updates a mean."""
+    """Note a mean that a step is about to update, if the model does not list it."""
     if model not in _unlisted or any(x is metric.total for x in model.metrics_variables):
         return
     unlisted = _unlisted[model]
@@ -41,11 +41,11 @@ def note_update(model: keras.Model, metric: keras.Metric) -> None:
         unlisted.before |= {id(x): _read(x) for x in metric.variables}
 
 
-def _read(x: Any) -> np.ndarray:
+def _read(x: object) -> np.ndarray:
     return np.array(core.convert_to_numpy(x), np.float64)
 
 
-def _is_number(x: Any) -> bool:
+def _is_number(x: object) -> bool:
     return isinstance(x, float | int | np.number | torch.Tensor | keras.Variable)
 
 
@@ -64,20 +64,17 @@ class Totals:
 
     def _variables(self) -> dict[Hashable, keras.Variable]:
         unlisted = self._unlisted.living().items()
-        others: dict[Hashable, Any] = {
-            (key, at): x for key, metric in unlisted for at, x in enumerate(metric.variables)
-        }
-        return {**dict(enumerate(self._model.metrics_variables)), **others}
+        others = {(key, at): x for key, metric in unlisted for at, x in enumerate(metric.variables)}
+        return dict([*enumerate(self._model.metrics_variables), *others.items()])
 
     def begin_step(self) -> None:
-        """Only what has been written since the last step, as by a reset, is read back."""
+        """Note the variables' values. Only those written since the last step, as by a reset, are read back."""
         self._before = {}
         self._unlisted.before = {}
         for x in self._variables().values():
             tensor, version, value = self._known.get(id(x), (None, 0, 0))
-            self._before[id(x)] = (
-                value if version == torch_compat.version_of(x.value) and tensor is x.value else _read(x)
-            )
+            is_known = tensor is x.value and version == torch_compat.version_of(x.value)
+            self._before[id(x)] = value if is_known else _read(x)
 
     def end_step(self, shares: list[float], logs: Any) -> Any:
         """The global logs. One that is a metric's result stays that, and any other number is averaged."""

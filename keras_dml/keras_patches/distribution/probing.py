@@ -15,11 +15,11 @@ from keras_dml.keras_patches.distribution import steps
 from keras_dml.keras_patches.models.parts import Parts
 
 
-def map_rows(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+def map_rows(function: Callable[[Tensor], Tensor], arguments: object) -> Any:
     """Apply a function to the tensors that have as many rows as the first, and to their masks."""
     rows = next(x.shape[:1] for x in tree.flatten(arguments) if isinstance(x, Tensor) and x.dim())
 
-    def mapped(x: Any) -> Any:
+    def mapped(x: object) -> Any:
         if not isinstance(x, Tensor) or x.shape[:1] != rows:
             return x
         result = function(x)
@@ -30,12 +30,12 @@ def map_rows(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
     return tree.map_structure(mapped, arguments)
 
 
-def doubled(arguments: Any) -> Any:
+def doubled(arguments: object) -> Any:
     return map_rows(lambda x: torch.cat([x, x]), arguments)
 
 
 @contextlib.contextmanager
-def leaving_no_trace(owner: Any) -> Iterator[None]:
+def leaving_no_trace(owner: object) -> Iterator[None]:
     """A block in which a layer, loss or metric runs on this worker alone, and keeps its state and random numbers."""
     parts = Parts(owner)
     losses = [(x._losses, list(x._losses)) for x in parts.of(keras.Layer)]

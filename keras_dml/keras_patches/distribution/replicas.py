@@ -23,28 +23,27 @@ def _seed(generator: keras.random.SeedGenerator) -> list[int]:
 
 
 def copy_from_first(model: keras.Model) -> None:
-    """Worker 0's weights, optimizers and epoch for all, and other random numbers for each."""
+    """Give all the workers worker 0's weights, optimizers and epoch, and each its own random numbers."""
     parts = Parts(model)
     generators = parts.of(keras.random.SeedGenerator)
-    for optimizer, is_built in zip(
-        optimizers := parts.of(keras.Optimizer),
-        job.gather(f"start {len(optimizers)} optimizers", [each.built for each in optimizers])[0],
-        strict=True,
-    ):
+    optimizers = parts.of(keras.Optimizer)
+    are_built = job.gather(f"start {len(optimizers)} optimizers", [each.built for each in optimizers])[0]
+    for optimizer, is_built in zip(optimizers, are_built, strict=True):
         if is_built and not optimizer.built and optimizer is model.optimizer:
             optimizer.build(model.trainable_variables)
     copy_weights(model, [x for each in optimizers for x in each.variables])
     own = getattr(model, "_initial_epoch", None), [*map(_seed, generators)]
     model._initial_epoch, seeds = job.gather("start training", own)[0]
     if shared := global_state.get_global_attribute("global_seed_generator"):
-        generators, seeds = [*generators, shared], [*seeds, _seed(shared)]
+        generators = [*generators, shared]
+        seeds = [*seeds, _seed(shared)]
     for generator, (seed, counter) in zip(generators, seeds, strict=True) if job.rank() else ():
         state = np.array([(seed + job.rank() * _SEED_STRIDE) % 2**31, counter])
         generator.state.assign(state.astype(generator.state.dtype))
 
 
 def copy_weights(model: keras.Model, others: Sequence[keras.Variable] = ()) -> None:
-    """Worker 0's weights and torch buffers for all."""
+    """Give all the workers worker 0's weights and torch buffers."""
     tensors = [x.value for x in (*model.weights, *others)]
     job.gather(f"start a model of {len(tensors)} variables and {sum(x.numel() for x in tensors)} numbers", None)
     buckets.broadcast(tensors)
@@ -128,7 +127,7 @@ class State:
         self._written(self._frozen)
 
     def _written(self, slots: Iterable[_Slot]) -> set[int]:
-        """The places of those that have been written since they were last looked at."""
+        """The places of the slots that have been written since they were last looked at."""
         found = set()
         for at, slot in enumerate(slots):
             x = slot.tensor
@@ -157,7 +156,7 @@ class State:
                 self._marks.pop(id(slot), None)
 
     def end_epoch(self) -> None:
-        """A write through a buffer's `data` goes unseen. Two kinds of GPU round the optimizer's updates differently."""
+        """Make all state equal. A write through `data` goes unseen, and two kinds of GPU round differently."""
         _merge([slot for slot in _slots(self._model) if slot.is_statistic or slot.is_buffer], _equal_shares(), {})
         written = [slot.tensor for slot in self._written_anywhere(self._frozen)]
         buckets.broadcast([x.value for x in self._model.trainable_weights] + written)

@@ -60,7 +60,7 @@ def _steps(batches: int) -> int:
     return -(-batches // job.size())
 
 
-def is_sharded(source: Any) -> bool:
+def is_sharded(source: object) -> bool:
     """Whether this is a DataLoader that gives each worker its own part."""
     holders = source, getattr(source, "batch_sampler", None)
     return any(isinstance(getattr(each, "sampler", None), DistributedSampler) for each in holders)
@@ -125,7 +125,7 @@ class Dealt(Lockstep):
         self._is_central = not self._can_index()  # Whether worker 0 loads for all.
         self._is_first_epoch = True
         self._own: DataLoader | None = None
-        self._order = _Order()
+        self._order = _ShardSampler()
 
     def _count(self) -> int | None:
         return (self._shard.whole if self._shard else self._adapter).num_batches
@@ -165,7 +165,7 @@ class Dealt(Lockstep):
             self._shard.whole.on_epoch_end()
 
     def _restart(self, shard: PyShard) -> None:
-        """Keras's threads keep what they have loaded ahead, though the order has changed since."""
+        """Drop what Keras's threads have loaded ahead, as the order has changed since."""
         if self._is_central and not job.rank():
             shard.stride = 1
         if enqueuer := self._adapter.enqueuer:
@@ -195,7 +195,7 @@ class Dealt(Lockstep):
         return count
 
     def _batches(self) -> Batches:
-        """A DataLoader's iterator is made at once, as Keras would, since that draws from its generator."""
+        """This worker's batches. A DataLoader's iterator is made at once, as in Keras, since that draws a seed."""
         if self._is_central:
             return self._loaded_by_first(iter(() if job.rank() else self._adapter.get_torch_dataloader()))
         return self._loaded_by_each(iter(self._own_loader()))
@@ -234,14 +234,13 @@ class Dealt(Lockstep):
             yield _unpacked(*parcel) if parcel else hands[0]
 
 
-def _packed(value: Any) -> tuple[Any, bool]:
-    """With copies of its tensors, since a view would be pickled with all of its base; and whether to upload them."""
-    return pytree.tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), value), pytree.tree_any(
-        native.is_dml, value
-    )
+def _packed(value: object) -> tuple[Any, bool]:
+    """A batch to send, and whether to upload it. It has copies, since a view would be pickled with all its base."""
+    copied = pytree.tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), value)
+    return copied, pytree.tree_any(native.is_dml, value)
 
 
-def _unpacked(value: Any, uploads: bool) -> Any:
+def _unpacked(value: object, uploads: bool) -> Any:
     return pytree.tree_map_only(Tensor, lambda x: x.to(core.get_device()), value) if uploads else value
 
 
@@ -249,7 +248,7 @@ def _is_shared(value: int) -> bool:
     return len(set(job.gather("compare their datasets", value))) == 1
 
 
-class _Order:
+class _ShardSampler:
     """This worker's batches of indices. The order is worker 0's, as each has a generator of its own."""
 
     whole: Iterable[Any] = ()

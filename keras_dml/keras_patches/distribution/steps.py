@@ -16,7 +16,9 @@ from keras_dml.runtime import native
 _JOINS_BATCHES = "_keras_dml_joins_batches"  # An attribute of a model whose step may call `joined`.
 
 
-class Step(NamedTuple):
+class JointStep(NamedTuple):
+    """One step of all the workers."""
+
     model: keras.Model
     rows: tuple[int, ...]  # By worker. One that only repeats a batch has none.
     own_rows: int  # In this worker's batch, even if that is a repeated one.
@@ -28,8 +30,8 @@ class Step(NamedTuple):
         return [each / sum(self.rows) for each in self.rows]
 
 
-class _Thread(threading.local):
-    step: Step | None = None  # None in callbacks, in `predict` and in hand-written loops.
+class _CurrentStep(threading.local):
+    step: JointStep | None = None  # None in callbacks, in `predict` and in hand-written loops.
 
 
 class _Share:
@@ -45,22 +47,22 @@ class _Share:
             self._value = value
 
 
-_thread = _Thread()
+_thread = _CurrentStep()
 _shares: dict[torch.device, _Share] = {}
 
 
-def current() -> Step | None:
+def current() -> JointStep | None:
     return _thread.step
 
 
-def set_current(step: Step | None) -> None:
+def set_current(step: JointStep | None) -> None:
     _thread.step = step
     for each in _shares.values():
         each.update()
 
 
 def _division() -> Hashable:
-    """A recording serves only the steps that exchange the same tensors."""
+    """How the step's rows are divided, where that decides which tensors a recording exchanges."""
     step = _thread.step
     return step and (_JOINS_BATCHES in vars(step.model) and (step.rows, step.is_uniform),)
 
@@ -68,13 +70,13 @@ def _division() -> Hashable:
 guarding.MORE_SETTINGS.append(_division)
 
 
-def agree(purpose: str, model: keras.Model, batch: Any, counts: bool = True) -> Step | None:
+def agree(purpose: str, model: keras.Model, batch: object, counts: bool = True) -> JointStep | None:
     """The next step, if any worker has a batch that counts."""
     shapes = [tuple(x.shape) for x in keras.tree.flatten(batch) if len(getattr(x, "shape", ()))]
     own_rows = shapes[0][0] if shapes else 1
     found = job.gather(purpose, (own_rows if counts else 0, tuple(shape[1:] for shape in shapes)))
     rows = tuple(each for each, _ in found)
-    return Step(model, rows, own_rows, len({shape for _, shape in found}) == 1, []) if any(rows) else None
+    return JointStep(model, rows, own_rows, len({shape for _, shape in found}) == 1, []) if any(rows) else None
 
 
 def share(device: torch.device) -> Tensor:
@@ -121,13 +123,13 @@ def summed(*parts: Tensor) -> tuple[Tensor, ...]:
     return _Sum.apply(share(parts[0].device), *parts)
 
 
-def can_join(step: Step) -> bool:
+def can_join(step: JointStep) -> bool:
     """Whether `joined` may be called. A step that has asked is recorded for each division of the rows."""
     vars(step.model).setdefault(_JOINS_BATCHES, True)
     return step.is_uniform
 
 
-def joined(step: Step, parts: list[Tensor]) -> tuple[Tensor, ...]:
+def joined(step: JointStep, parts: list[Tensor]) -> tuple[Tensor, ...]:
     """Each tensor with the rows of all the workers, with a gradient."""
     before = sum(step.rows[: job.rank()])
     after = sum(step.rows[job.rank() + 1 :])

@@ -8,7 +8,7 @@ import torch
 from keras import layers, tree
 from torch import Tensor
 
-from keras_dml.keras_patches.fast_paths import can_skip, core, fast_path, overrides
+from keras_dml.keras_patches.fast_paths import TensorLike, can_skip, core, fast_path, overrides
 from keras_dml.keras_patches.layers.randomness import next_key
 from keras_dml.ops import generator
 from keras_dml.ops.composite.attention import attend, causal_mask, in_blocks
@@ -40,15 +40,15 @@ def _and_causal(mask: Tensor | None, query: Tensor, key: Tensor, first: int) -> 
 
 @fast_path("nn", "dot_product_attention", why=_FUSED)
 def dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
-    scale: Any = None,
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    scale: float | None = None,
     is_causal: bool = False,
     flash_attention: bool | None = None,
-    attn_logits_soft_cap: Any = None,
+    attn_logits_soft_cap: float | None = None,
 ) -> Any:
     query, key, value = map(core.convert_to_tensor, (query, key, value))
     if attn_logits_soft_cap is not None or (bias is not None and (mask is not None or is_causal)):
@@ -60,7 +60,7 @@ def dot_product_attention(
     scale = query.shape[3] ** -0.5 if scale is None else scale
 
     def masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, first: int) -> Tensor:
-        """With Keras's own large negative number, so that a fully masked query attends evenly."""
+        """Attend under a mask, with Keras's own large negative number, so that a fully masked query is even."""
         lowest = -0.7 * (65500.0 if query.dtype is torch.float16 else 3.38953e38)
         mask = _and_causal(mask, query, key, first) if is_causal else mask
         if query.dtype is torch.float32 and (query.requires_grad or key.requires_grad):
@@ -78,7 +78,8 @@ def dot_product_attention(
 def _with_dropout(
     layer: keras.Layer, scale: float, query: Tensor, key: Tensor, value: Tensor, mask: Any, training: Any, causal: bool
 ) -> Any:
-    dropout, softmax = layer._dropout_layer, layer._softmax
+    dropout = layer._dropout_layer
+    softmax = layer._softmax
     if not can_skip(dropout, layers.Dropout) or not can_skip(softmax, layers.Softmax) or dropout.noise_shape:
         return NotImplemented
     if tree.flatten(softmax.axis) not in ([-1], [3]):
@@ -93,7 +94,8 @@ def _with_dropout(
         or (mask is not None and mask.dtype is not torch.bool)
     ):
         return NotImplemented
-    rate, noise = dropout.rate, next_key(dropout.seed_generator) if training else None
+    rate = dropout.rate
+    noise = next_key(dropout.seed_generator) if training else None
 
     def dropping(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, first: int) -> Tensor:
         mask = _and_causal(mask, query, key, first)[(None,) * 2 * (mask is None)] if causal else mask
@@ -112,8 +114,8 @@ def _multi_head(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Any = None,
-    training: Any = None,
+    attention_mask: Tensor | None = None,
+    training: bool | None = None,
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> Any:
@@ -133,8 +135,8 @@ def _grouped_query(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Any = None,
-    training: Any = None,
+    attention_mask: Tensor | None = None,
+    training: bool | None = None,
     use_causal_mask: bool = False,
     **others: Any,
 ) -> Any:

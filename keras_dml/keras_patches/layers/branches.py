@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from keras import tree
 
-from keras_dml.keras_patches.fast_paths import core, fast_path
+from keras_dml.keras_patches.fast_paths import TensorLike, core, fast_path
 from keras_dml.runtime import native
 
 _WITHOUT_EFFECTS = {
@@ -17,7 +17,7 @@ _WITHOUT_EFFECTS = {
 
 
 @fast_path("core", "cond", why="It reads its condition back, in schedules and hinge losses too.")
-def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
+def cond(pred: TensorLike, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
     known = all(
         getattr(branch, "__globals__", {}).get("__name__") in _WITHOUT_EFFECTS for branch in (true_fn, false_fn)
     )

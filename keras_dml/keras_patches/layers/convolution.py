@@ -9,7 +9,7 @@ from keras.src.layers.convolutional.base_conv import BaseConv
 from torch import Tensor
 
 from keras_dml.keras_patches import versions
-from keras_dml.keras_patches.fast_paths import core, fast_path, is_open, overrides
+from keras_dml.keras_patches.fast_paths import TensorLike, core, fast_path, is_open, overrides
 from keras_dml.ops.elementwise import FLOATS
 from keras_dml.patching import Function, patch
 
@@ -32,7 +32,7 @@ def _even_padding(layer: keras.Layer) -> list[int] | None:
 
 
 @fast_path(layers.Conv2D, "call", why="DirectML can add the bias within the convolution.")
-def _with_bias(layer: keras.Layer, inputs: Any) -> Any:
+def _with_bias(layer: keras.Layer, inputs: TensorLike) -> Any:
     padding = _even_padding(layer) if layer.use_bias and max(layer.kernel_size) > 1 else None
     if padding is None or overrides(layer, BaseConv, "convolution_op"):
         return NotImplemented
@@ -42,6 +42,7 @@ def _with_bias(layer: keras.Layer, inputs: Any) -> Any:
         return NotImplemented
     if x.dtype not in FLOATS or not x.dtype is kernel.dtype is bias.dtype:
         return NotImplemented
-    x, kernel = x.movedim(axis, 1).contiguous(), kernel.permute(3, 2, 0, 1).contiguous()
+    x = x.movedim(axis, 1).contiguous()
+    kernel = kernel.permute(3, 2, 0, 1).contiguous()
     result = torch.conv2d(x, kernel, bias, layer.strides, padding, layer.dilation_rate, layer.groups).movedim(1, axis)
     return result if layer.activation is None else layer.activation(result)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from keras_dml.compiler.record import tracing
 from keras_dml.keras_patches import versions
-from keras_dml.keras_patches.fast_paths import core, fast_path, is_open
+from keras_dml.keras_patches.fast_paths import TensorLike, core, fast_path, is_open
 from keras_dml.ops.composite.activations import RecomputedActivation, Relu, Relu6
 from keras_dml.ops.composite.functions import IGNORED_LABEL, SparseCrossEntropy
 from keras_dml.ops.division import rough
@@ -25,7 +26,7 @@ _AS_THEY_ARE = {np.dtype(name) for name in ("float32", "float16", "int32", "uint
 _EXACT = 1 << 24  # float32 holds every integer up to this.
 
 
-def _cropped(original: Function, layer: keras.Layer, inputs: Any) -> Tensor:
+def _cropped(original: Function, layer: keras.Layer, inputs: TensorLike) -> Tensor:
     result = original(layer, inputs)
     return result.clone() if isinstance(result, wrappers.OffsetView) else result
 
@@ -41,7 +42,7 @@ def _associative_scan(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 @fast_path("core", "convert_to_tensor", why="It copies each array, and sends each number through a CPU tensor.")
-def convert_to_tensor(x: Any, dtype: Any = None, sparse: Any = None, ragged: Any = None) -> Any:
+def convert_to_tensor(x: Any, dtype: str | None = None, sparse: bool | None = None, ragged: bool | None = None) -> Any:
     if sparse or ragged:
         return NotImplemented
     if type(x) in (int, float) and dtype == "float32" and abs(x) <= _EXACT:
@@ -54,20 +55,20 @@ def convert_to_tensor(x: Any, dtype: Any = None, sparse: Any = None, ragged: Any
 
 
 @fast_path("core", "convert_to_numpy", why="It detaches, moves and copies: a quarter of a small model's call.")
-def convert_to_numpy(x: Any) -> Any:
+def convert_to_numpy(x: TensorLike) -> Any:
     is_plain = type(x) is Tensor and native.is_dml(x) and x.dtype is torch.float32
     return transfer.download(x).numpy() if is_plain and not tracing.is_busy() else NotImplemented
 
 
 @fast_path("numpy", "repeat", why="Older releases upload the count, and torch then needs it back.")
-def repeat(x: Any, repeats: Any, axis: int | None = None) -> Any:
+def repeat(x: TensorLike, repeats: object, axis: int | None = None) -> Any:
     if type(repeats) is not int or repeats < 1 or not native.is_dml(x) or not x.dim() or not x.numel():
         return NotImplemented
     return torch.repeat_interleave(x, repeats, axis)
 
 
 @fast_path(loss, "reduce_values", why="It uploads the shape, and multiplies its entries on the device, in every step.")
-def reduce_values(values: Any, sample_weight: Any = None, reduction: Any = "sum_over_batch_size") -> Any:
+def reduce_values(values: TensorLike, sample_weight: Any = None, reduction: Any = "sum_over_batch_size") -> Any:
     by_count = reduction in ("sum_over_batch_size", "mean") or (
         reduction == "mean_with_sample_weight" and sample_weight is None
     )
@@ -81,7 +82,7 @@ def _is_float32(x: Any) -> bool:
 
 
 @fast_path("numpy", "divide_no_nan", why="It is every metric's result, where the divisor needs no guard.")
-def divide_no_nan(x1: Any, x2: Any) -> Any:
+def divide_no_nan(x1: TensorLike, x2: TensorLike) -> Any:
     x1, x2 = (x.value if isinstance(x, Variable) else x for x in (x1, x2))
     if not all(_is_float32(x) and not x.requires_grad for x in (x1, x2)):
         return NotImplemented
@@ -89,21 +90,22 @@ def divide_no_nan(x1: Any, x2: Any) -> Any:
 
 
 @fast_path("numpy", "take", why="It widens an embedding's indices to int64, where DirectML has little.")
-def take(x: Any, indices: Any, axis: Any = None) -> Any:
-    x, indices = core.convert_to_tensor(x), core.convert_to_tensor(indices)
+def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Any:
+    x = core.convert_to_tensor(x)
+    indices = core.convert_to_tensor(indices)
     if x.dim() != 2 or axis != 0 or indices.dtype is not torch.int32:
         return NotImplemented
     return torch.nn.functional.embedding(torch.where(indices < 0, indices + len(x), indices), x)
 
 
 @fast_path("nn", "relu", why="One mask can serve both passes.")
-def relu(x: Any) -> Any:
+def relu(x: TensorLike) -> Any:
     x = core.convert_to_tensor(x)
     return Relu.apply(x) if x.requires_grad and x.numel() and x.is_floating_point() else NotImplemented
 
 
 @fast_path("nn", "relu6", why="It keeps its whole input for the backward pass.")
-def relu6(x: Any) -> Any:
+def relu6(x: TensorLike) -> Any:
     x = core.convert_to_tensor(x)
     return Relu6.apply(x) if _is_traced(x) and x.is_floating_point() else NotImplemented
 
@@ -113,11 +115,11 @@ def _is_traced(x: Tensor) -> bool:
 
 
 def _remaking(function: Function, gradient: Function) -> Function:
-    def activation(x: Any) -> Any:
-        recipe = recompute.find(x := core.convert_to_tensor(x))
-        return (
-            RecomputedActivation.apply(x, recipe, function, gradient)[0] if recipe and _is_traced(x) else NotImplemented
-        )
+    def activation(x: TensorLike) -> Any:
+        x = core.convert_to_tensor(x)
+        if (recipe := recompute.find(x)) and _is_traced(x):
+            return RecomputedActivation.apply(x, recipe, function, gradient)[0]
+        return NotImplemented
 
     return activation
 
@@ -128,16 +130,19 @@ fast_path("nn", "hard_silu", why=_REMADE)(_remaking(native.aten.hardswish, nativ
 
 
 @fast_path("core", "scatter", why="Before 3.16 it adds one value at a time, in Python, for every confusion matrix.")
-def scatter(indices: Any, values: Any, shape: Any) -> Tensor:
-    indices, values = core.convert_to_tensor(indices), core.convert_to_tensor(values)
-    depth, shape = indices.shape[-1], [int(size) for size in shape]
+def scatter(indices: TensorLike, values: TensorLike, shape: Sequence[int]) -> Tensor:
+    indices = core.convert_to_tensor(indices)
+    values = core.convert_to_tensor(values)
+    depth = indices.shape[-1]
+    shape = [int(size) for size in shape]
     places = (indices if indices.dtype is torch.int32 else indices.long()).reshape(-1, depth).unbind(1)
     return values.new_zeros(shape).index_put_(places, values.reshape(-1, *shape[depth:]), accumulate=True)
 
 
 @fast_path("math", "segment_sum", why="It reads a shape back, in AUC and its relatives.", under_vmap=True)
-def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Any:
-    data, ids = core.convert_to_tensor(data), core.convert_to_tensor(segment_ids)
+def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Any:
+    data = core.convert_to_tensor(data)
+    ids = core.convert_to_tensor(segment_ids)
     if not isinstance(num_segments, int) or num_segments < 1 or ids.shape != data.shape[:1] or ids.is_floating_point():
         return NotImplemented
     ids = torch.where((ids >= 0) & (ids < num_segments), ids, num_segments).int()
@@ -147,19 +152,16 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None, sorted: b
 
 @fast_path("nn", "sparse_categorical_crossentropy", why="It transposes a language model's largest tensor, twice.")
 def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool = False, axis: int = -1) -> Any:
-    target, output = core.convert_to_tensor(target), core.convert_to_tensor(output)
+    target = core.convert_to_tensor(target)
+    output = core.convert_to_tensor(output)
     if target.dim() == output.dim() > 0 and target.shape[-1] == 1:
         target = target.squeeze(-1)
-    if (
-        axis not in (-1, output.dim() - 1)
-        or target.shape != output.shape[:-1]
-        or not output.dim()
-        or not output.numel()
-    ):
+    if not output.dim() or axis not in (-1, output.dim() - 1):
         return NotImplemented
-    if output.dtype not in (torch.float32, torch.float16):
+    if target.shape != output.shape[:-1] or not output.numel() or output.dtype not in (torch.float32, torch.float16):
         return NotImplemented
-    rows, labels = output.reshape(-1, output.shape[-1]), target.reshape(math.prod(target.shape))
+    rows = output.reshape(-1, output.shape[-1])
+    labels = target.reshape(math.prod(target.shape))
     labels = labels if labels.dtype is torch.int64 else labels.int()
     if versions.ignores_negative_labels():
         labels = labels.masked_fill(labels < 0, IGNORED_LABEL)

@@ -4,13 +4,14 @@ Text generation slices its prompt and updates its caches at a position that is a
 and size of such a slice, and builds the coordinates of every element of such an update.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from keras_dml.keras_patches import versions
-from keras_dml.keras_patches.fast_paths import core, fast_path
+from keras_dml.keras_patches.fast_paths import TensorLike, core, fast_path
 from keras_dml.runtime import native
 from keras_dml.tensors import constants
 
@@ -44,7 +45,7 @@ def gathered(x: Tensor, axis: int, start: Tensor, size: int) -> Tensor:
 
 
 @fast_path("core", "slice", why="It reads back every start and size.")
-def slice_at(inputs: Any, start_indices: Any, shape: Any) -> Any:
+def slice_at(inputs: TensorLike, start_indices: Any, shape: Sequence[int]) -> Any:
     x = core.convert_to_tensor(inputs)
     moving = _moving_axis(start_indices, shape, x)
     if moving is None:
@@ -56,8 +57,9 @@ def slice_at(inputs: Any, start_indices: Any, shape: Any) -> Any:
 
 
 @fast_path("core", "slice_update", why="It builds the coordinates of every element.")
-def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Any:
-    x, updates = core.convert_to_tensor(inputs), core.convert_to_tensor(updates)
+def slice_update(inputs: TensorLike, start_indices: Any, updates: TensorLike) -> Any:
+    x = core.convert_to_tensor(inputs)
+    updates = core.convert_to_tensor(updates)
     moving = _moving_axis(start_indices, updates.shape, x)
     if moving is None or updates.dtype != x.dtype or updates.shape[moving] > x.shape[moving]:
         return NotImplemented

@@ -8,8 +8,9 @@ from keras_dml.keras_patches.fast_paths import fast_path
 
 
 @fast_path(Function, "_run_through_graph", why="It keeps every tensor until the call ends.", under_vmap=True)
-def _run(function: Function, inputs: Any, operation_fn: Any = None, call_fn: Any = None) -> Any:
-    given, levels = tree.flatten(inputs), function._nodes_by_depth
+def _run(function: Function, inputs: object, operation_fn: Any = None, call_fn: Any = None) -> Any:
+    given = tree.flatten(inputs)
+    levels = function._nodes_by_depth
     if call_fn is not None or len(given) != len(function.inputs):  # Keras is checking, cloning or about to refuse.
         return NotImplemented
     nodes = [node for depth in sorted(levels, reverse=True) for node in levels[depth] if not node.is_input]

@@ -11,7 +11,7 @@ from keras import config, layers
 from torch import Tensor
 
 from keras_dml.keras_patches import versions
-from keras_dml.keras_patches.fast_paths import core, fast_path, overrides
+from keras_dml.keras_patches.fast_paths import Seed, TensorLike, core, fast_path, overrides
 from keras_dml.keras_patches.layers.generation import gathered
 from keras_dml.ops import bounds
 from keras_dml.runtime import native
@@ -25,12 +25,13 @@ Sources = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]  # From row, colu
 
 
 @fast_path(layers.RandomCrop, "transform_images", why="It reads the corner back.")
-def _cropped(layer: keras.Layer, images: Any, transformation: Any, training: bool = True) -> Any:
+def _cropped(layer: keras.Layer, images: TensorLike, transformation: Any, training: bool = True) -> Any:
     if not training or not isinstance(transformation, tuple) or not all(map(native.is_dml, (images, *transformation))):
         return NotImplemented
     if overrides(layer, layers.RandomCrop, "_random_crop"):
         return NotImplemented
-    axes, sizes = (layer.height_axis, layer.width_axis), (layer.height, layer.width)
+    axes = (layer.height_axis, layer.width_axis)
+    sizes = (layer.height, layer.width)
     if any(images.shape[axis] <= size for axis, size in zip(axes, sizes, strict=True)):
         return NotImplemented
     images = core.cast(images, layer.compute_dtype)
@@ -40,8 +41,9 @@ def _cropped(layer: keras.Layer, images: Any, transformation: Any, training: boo
 
 
 def _batch(images: Any, interpolation: str, fill_mode: str, fill_value: Any, data_format: str | None) -> Tensor | None:
-    """With the channels last, or None for a call that is left to Keras."""
-    images, data_format = core.convert_to_tensor(images), data_format or config.image_data_format()
+    """The images with their channels last, or None for a call that is left to Keras."""
+    images = core.convert_to_tensor(images)
+    data_format = data_format or config.image_data_format()
     known = interpolation in _NEIGHBOURS and fill_mode in _image.AFFINE_TRANSFORM_FILL_MODES
     if not known or data_format not in ("channels_first", "channels_last") or not isinstance(fill_value, (int, float)):
         return None
@@ -52,21 +54,22 @@ def _batch(images: Any, interpolation: str, fill_mode: str, fill_value: Any, dat
 
 @fast_path("image", "affine_transform", why=_ONE_BY_ONE)
 def affine_transform(
-    images: Any,
-    transform: Any,
+    images: TensorLike,
+    transform: TensorLike,
     interpolation: str = "bilinear",
     fill_mode: str = "constant",
-    fill_value: Any = 0,
+    fill_value: float = 0,
     data_format: str | None = None,
 ) -> Any:
-    options, transform = (interpolation, fill_mode, fill_value, data_format), core.convert_to_tensor(transform)
+    options = (interpolation, fill_mode, fill_value, data_format)
+    transform = core.convert_to_tensor(transform)
     images = _batch(images, *options)
     if images is None or transform.shape != (len(images), 8) or transform.dtype is not torch.float32:
         return NotImplemented
     a0, a1, a2, b0, b1, b2, c0, c1 = transform.T[:, :, None, None, None]
 
     def sources(row: Tensor, column: Tensor, channel: Tensor) -> Sequence[Tensor]:
-        """As in Keras on torch, the last two entries multiply the channel's number."""
+        """Where a pixel comes from. As in Keras on torch, the last two entries multiply the channel's number."""
         return row * b1 + column * b0 + channel * c0 + b2, row * a1 + column * a0 + channel * c1 + a2
 
     return _warped(images, sources, *options)
@@ -74,11 +77,11 @@ def affine_transform(
 
 @fast_path("image", "perspective_transform", why=f"{_ONE_BY_ONE} It also solves its equations on the CPU.")
 def perspective_transform(
-    images: Any,
-    start_points: Any,
-    end_points: Any,
+    images: TensorLike,
+    start_points: TensorLike,
+    end_points: TensorLike,
     interpolation: str = "bilinear",
-    fill_value: Any = 0,
+    fill_value: float = 0,
     data_format: str | None = None,
 ) -> Any:
     options = interpolation, "constant", fill_value, data_format
@@ -100,7 +103,8 @@ def perspective_transform(
 
 def _adjugate(m: Tensor) -> Tensor:
     """A 3 by 3 matrix's inverse, but for a factor."""
-    after, before = m.roll(-1, 1), m.roll(1, 1)
+    after = m.roll(-1, 1)
+    before = m.roll(1, 1)
     return (after.roll(-1, 2) * before.roll(1, 2) - after.roll(1, 2) * before.roll(-1, 2)).mT
 
 
@@ -113,16 +117,16 @@ def _from_basis(corners: Tensor) -> Tensor:
 
 @fast_path("image", "elastic_transform", why=f"{_ONE_BY_ONE} It also reads the width of its blur back.")
 def elastic_transform(
-    images: Any,
-    alpha: Any = 20.0,
-    sigma: Any = 5.0,
+    images: TensorLike,
+    alpha: TensorLike = 20.0,
+    sigma: TensorLike = 5.0,
     interpolation: str = "bilinear",
     fill_mode: str = "reflect",
-    fill_value: Any = 0.0,
-    seed: Any = None,
+    fill_value: float = 0.0,
+    seed: Seed = None,
     data_format: str | None = None,
 ) -> Any:
-    """Like Keras on torch, it ignores the seed, and draws from torch's generator."""
+    """Warp by blurred noise. Like Keras on torch, it ignores the seed, and draws from torch's generator."""
     options = interpolation, fill_mode, fill_value, data_format
     alpha, sigma = (core.convert_to_tensor(each, "float32") for each in (alpha, sigma))
     images = _batch(images, *options)
@@ -136,7 +140,8 @@ def elastic_transform(
 
 def _blur(size: int, sigma: Tensor) -> Tensor:
     """A Gaussian blur along an axis, as a matrix."""
-    places, radius = constants.iota(size, sigma.device), (3 * sigma).floor()
+    places = constants.iota(size, sigma.device)
+    radius = (3 * sigma).floor()
 
     def weights(offsets: Tensor) -> Tensor:
         return torch.where(offsets.abs() <= radius, (-0.5 * (offsets / sigma).square()).exp(), 0.0)
@@ -153,14 +158,17 @@ def _warped(
     sample, row, column, channel = (
         constants.iota(size, images.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(images.shape)
     )
-    axes, steps = [], (width * channels, channels)
+    axes = []
+    steps = (width * channels, channels)
     for source, size, step in zip(sources(row, column, channel), (height, width), steps, strict=True):
         neighbours = [(index.int(), weight) for index, weight in _NEIGHBOURS[interpolation](source)]
         fixed = _image._INDEX_FIXERS[fill_mode]
         axes.append(
             [(fixed(index, size) * step, (index >= 0) & (index < size), weight) for index, weight in neighbours]
         )
-    flat, start, terms = images.reshape(-1), sample * (height * width * channels) + channel, []
+    flat = images.reshape(-1)
+    start = sample * (height * width * channels) + channel
+    terms = []
     for (down, row_inside, row_weight), (across, column_inside, column_weight) in itertools.product(*axes):
         values = flat.index_select(0, (down + across + start).reshape(-1)).view(images.shape)
         if fill_mode == "constant":

@@ -7,7 +7,7 @@ import torch
 from keras import layers
 from torch import Tensor
 
-from keras_dml.keras_patches.fast_paths import core, fast_path, overrides
+from keras_dml.keras_patches.fast_paths import TensorLike, core, fast_path, overrides
 from keras_dml.ops.composite.functions import BatchNorm
 from keras_dml.ops.elementwise import SMALL
 from keras_dml.ops.normalization import affine, standardize
@@ -15,16 +15,18 @@ from keras_dml.tensors import recompute
 
 
 @fast_path(layers.BatchNormalization, "call", why="It takes some forty elementwise operators in training.")
-def _train(layer: keras.Layer, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+def _train(layer: keras.Layer, inputs: TensorLike, training: bool | None = None, mask: Tensor | None = None) -> Any:
     special = mask is not None or layer.synchronized or getattr(layer, "renorm", False)
     if not (training and layer.trainable) or special or overrides(layer, layers.BatchNormalization, "_moments"):
         return NotImplemented
-    x, plain = core.convert_to_tensor(inputs), isinstance(layer.momentum, float) and isinstance(layer.epsilon, float)
+    x = core.convert_to_tensor(inputs)
+    plain = isinstance(layer.momentum, float) and isinstance(layer.epsilon, float)
     if not plain or x.dtype not in (torch.float32, torch.float16) or not x.numel() or x.dim() < 2:
         return NotImplemented
     gamma = core.cast(layer.gamma, "float32") if layer.scale else None
     beta = core.cast(layer.beta, "float32") if layer.center else None
-    axis, eps = layer.axis % x.dim(), layer.epsilon
+    axis = layer.axis % x.dim()
+    eps = layer.epsilon
     result, mean, variance = BatchNorm.apply(x, gamma, beta, axis, eps)
     for moving, value in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
         old = core.cast(moving, "float32").detach()
@@ -53,6 +55,5 @@ def batch_normalization(
     if torch.is_grad_enabled() and any(each.requires_grad for each in (x, *vectors)):
         mean = mean.clone()  # The backward pass needs these values, and a call in training may assign others first.
         variance = variance.clone()
-    return torch.native_batch_norm(x.movedim(axis, 1), scale, offset, mean, variance, False, 0.0, epsilon)[0].movedim(
-        1, axis
-    )
+    result = torch.native_batch_norm(x.movedim(axis, 1), scale, offset, mean, variance, False, 0.0, epsilon)[0]
+    return result.movedim(1, axis)

@@ -4,7 +4,7 @@ Initial weights are the exception: they are drawn on the CPU, so that a seed giv
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,7 +16,7 @@ from keras.src.random.seed_generator import SeedGenerator, draw_seed
 from torch import Tensor
 
 from keras_dml.keras_patches import versions
-from keras_dml.keras_patches.fast_paths import core, fast_path, is_open, on_adapter, overrides
+from keras_dml.keras_patches.fast_paths import Seed, TensorLike, core, fast_path, is_open, on_adapter, overrides
 from keras_dml.ops import bounds, generator
 from keras_dml.patching import Function, patch, replace
 from keras_dml.tensors import constants
@@ -29,7 +29,7 @@ _ON_DEVICE = "It reads its seed back, and draws on the CPU."
 
 
 @patch(initializers.Orthogonal, "__call__", why="The adapter lacks a QR decomposition, and the CPU does for float16.")
-def _orthogonal(original: Function, initializer: keras.Initializer, shape: Any, dtype: Any = None) -> Tensor:
+def _orthogonal(original: Function, initializer: keras.Initializer, shape: Any, dtype: str | None = None) -> Tensor:
     if not is_open():
         return original(initializer, shape, dtype)
     narrow = core.to_torch_dtype(dtype or config.floatx()).itemsize < 4
@@ -50,7 +50,7 @@ class _OnHost:
 replace(random_initializers, "random", _OnHost(), why="A seed must give the CPU's initial weights.")
 
 
-def _on_host(seed: Any, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _on_host(seed: Seed, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     if not on_adapter() or not isinstance(seed, int):
         return function(*args, **kwargs)
     with core.device_scope("cpu"):
@@ -58,7 +58,7 @@ def _on_host(seed: Any, function: Callable[..., Tensor], /, *args: Any, **kwargs
     return core.convert_to_tensor(values)
 
 
-def next_key(seed: Any) -> Tensor:
+def next_key(seed: Seed) -> Tensor:
     """Advance a seed as Keras does, and give the key for one draw."""
     if type(seed) is not SeedGenerator or overrides(seed, SeedGenerator, "next"):
         return generator.key_of(core.convert_to_tensor(draw_seed(seed)).int())
@@ -68,65 +68,71 @@ def next_key(seed: Any) -> Tensor:
     return key
 
 
-def _sizes(shape: Any) -> list[int]:
+def _sizes(shape: Sequence[int] | Tensor) -> list[int]:
     return [int(size) for size in (shape.tolist() if isinstance(shape, Tensor) else shape)]
 
 
-def _float_dtype(dtype: Any) -> torch.dtype | None:
-    """None for what the generator's 24 bits cannot fill."""
+def _float_dtype(dtype: str | None) -> torch.dtype | None:
+    """The torch dtype, or None for one that the generator's 24 bits cannot fill."""
     found = core.to_torch_dtype(dtype or config.floatx())
     return found if found in (torch.float32, torch.float16, torch.bfloat16) else None
 
 
-def _number(x: Any) -> Any:
+def _number(x: TensorLike) -> Any:
     return x if isinstance(x, (int, float)) else core.convert_to_tensor(x, "float32")
 
 
 @fast_path("random", "normal", why=_ON_DEVICE)
-def normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None) -> Any:
-    kind, shape = _float_dtype(dtype), _sizes(shape)
+def normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: str | None = None, seed: Seed = None) -> Any:
+    kind = _float_dtype(dtype)
+    shape = _sizes(shape)
     if kind is None or min(shape, default=1) < 1 or (isinstance(stddev, (int, float)) and stddev < 0):
         return NotImplemented
     return (generator.normal(shape, next_key(seed)) * _number(stddev) + _number(mean)).to(kind)
 
 
 @fast_path("random", "uniform", why=_ON_DEVICE)
-def uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None) -> Any:
-    kind, shape = _float_dtype(dtype), _sizes(shape)
+def uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: str | None = None, seed: Seed = None) -> Any:
+    kind = _float_dtype(dtype)
+    shape = _sizes(shape)
     if kind is None or min(shape, default=1) < 1:
         return NotImplemented
-    values, low = generator.uniform(shape, next_key(seed)), _number(minval)
+    values = generator.uniform(shape, next_key(seed))
+    low = _number(minval)
     if kind is torch.float16:  # Rounding must not reach the upper bound.
         values = (values * 2048).floor() / 2048
     return (values * (_number(maxval) - low) + low).to(kind)
 
 
 @fast_path("random", "randint", why=_ON_DEVICE)
-def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Any = None) -> Any:
-    shape, small = _sizes(shape), isinstance(minval, int) and isinstance(maxval, int) and abs(minval) < 2**30
+def randint(shape: Any, minval: TensorLike, maxval: TensorLike, dtype: str = "int32", seed: Seed = None) -> Any:
+    shape = _sizes(shape)
+    small = isinstance(minval, int) and isinstance(maxval, int) and abs(minval) < 2**30
     if not small or not 0 < maxval - minval <= _MAX_RANGE or min(shape, default=1) < 1:
         return NotImplemented
     values = (generator.uniform(shape, next_key(seed)) * (maxval - minval)).int()
     return (values.clamp_max(maxval - minval - 1) + minval).to(core.to_torch_dtype(dtype))
 
 
-def _log_gamma(shape: list[int], concentration: Any, key: Tensor) -> Tensor:
+def _log_gamma(shape: list[int], concentration: TensorLike, key: Tensor) -> Tensor:
     concentration = core.convert_to_tensor(concentration, "float32").detach().expand(shape)
     bounds.require(concentration > 0, "a concentration of a gamma or beta distribution that is not positive")
     return generator.log_gamma(concentration, key)
 
 
 @fast_path("random", "gamma", why=_ON_DEVICE)
-def gamma(shape: Any, alpha: Any, dtype: Any = None, seed: Any = None) -> Any:
-    kind, shape = _float_dtype(dtype), _sizes(shape)
+def gamma(shape: Sequence[int], alpha: TensorLike, dtype: str | None = None, seed: Seed = None) -> Any:
+    kind = _float_dtype(dtype)
+    shape = _sizes(shape)
     if kind is None or min(shape, default=1) < 1:
         return NotImplemented
     return _log_gamma(shape, alpha, next_key(seed)).exp().clamp_min(torch.finfo(torch.float32).tiny).to(kind)
 
 
 @fast_path("random", "beta", why=_ON_DEVICE)
-def beta(shape: Any, alpha: Any, beta: Any, dtype: Any = None, seed: Any = None) -> Any:
-    kind, shape = _float_dtype(dtype), _sizes(shape)
+def beta(shape: Sequence[int], alpha: TensorLike, beta: TensorLike, dtype: str | None = None, seed: Seed = None) -> Any:
+    kind = _float_dtype(dtype)
+    shape = _sizes(shape)
     if kind is None or min(shape, default=1) < 1:
         return NotImplemented
     key = next_key(seed)
@@ -134,7 +140,7 @@ def beta(shape: Any, alpha: Any, beta: Any, dtype: Any = None, seed: Any = None)
 
 
 @fast_path("random", "categorical", why=_ON_DEVICE)
-def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Any = None) -> Any:
+def categorical(logits: TensorLike, num_samples: int, dtype: str = "int32", seed: Seed = None) -> Any:
     """The largest logit once Gumbel noise is added."""
     logits = core.convert_to_tensor(logits)
     if logits.dim() != 2 or not 0 < logits.numel() * num_samples <= _MAX_DRAWS:
@@ -147,7 +153,7 @@ def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Any =
 
 
 @fast_path("random", "dropout", why=_ON_DEVICE)
-def dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Any:
+def dropout(inputs: TensorLike, rate: float, noise_shape: Sequence[int | None] | None = None, seed: Seed = None) -> Any:
     inputs = core.convert_to_tensor(inputs)
     if not isinstance(rate, (int, float)) or not 0 < rate < 1 or not inputs.is_floating_point() or not inputs.numel():
         return NotImplemented
@@ -163,8 +169,8 @@ def dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -
 
 
 @fast_path("random", "shuffle", why=_ON_DEVICE)
-def shuffle(x: Any, axis: int = 0, seed: Any = None) -> Any:
-    """Like Keras on torch, it draws another order for each index of the earlier axes."""
+def shuffle(x: TensorLike, axis: int = 0, seed: Seed = None) -> Any:
+    """Shuffle along an axis. As in Keras on torch, each index of the earlier axes gets another order."""
     x = core.convert_to_tensor(x)
     if not x.numel() or not -x.dim() <= axis < x.dim():
         return NotImplemented

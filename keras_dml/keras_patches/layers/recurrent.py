@@ -7,14 +7,14 @@ import torch
 from keras import activations, layers, tree
 from torch import Tensor
 
-from keras_dml.keras_patches.fast_paths import can_skip, core, fast_path
+from keras_dml.keras_patches.fast_paths import TensorLike, can_skip, core, fast_path
 from keras_dml.ops.composite import sequences
 
 _FUSED = "A loop over the cell takes several times the dispatches."
 _PASSED_OVER = ("_compute_carry_and_output", "_compute_carry_and_output_fused", "get_dropout_mask")
 
 
-def _suits(cell: keras.Layer, x: Tensor, training: Any) -> bool:
+def _suits(cell: keras.Layer, x: Tensor, training: bool | None) -> bool:
     standard = can_skip(cell, layers.LSTMCell, *_PASSED_OVER) or (
         can_skip(cell, layers.GRUCell, *_PASSED_OVER) and cell.reset_after
     )
@@ -26,8 +26,10 @@ def _suits(cell: keras.Layer, x: Tensor, training: Any) -> bool:
 
 def _weights(cell: keras.Layer) -> Tensor:
     """The cell's weights in the order that `sequences.run` takes."""
-    kernel, recurrent = core.cast(cell.kernel, "float32"), core.cast(cell.recurrent_kernel, "float32")
-    is_lstm, units = type(cell) is layers.LSTMCell, cell.units
+    kernel = core.cast(cell.kernel, "float32")
+    recurrent = core.cast(cell.recurrent_kernel, "float32")
+    is_lstm = type(cell) is layers.LSTMCell
+    units = cell.units
     bias = core.cast(cell.bias, "float32") if cell.use_bias else kernel.new_zeros(2 - is_lstm, kernel.shape[1])
     if is_lstm:
         admit, keep, candidate, emit = torch.cat([recurrent, bias.view(1, -1), kernel]).chunk(4, 1)
@@ -41,8 +43,9 @@ def _weights(cell: keras.Layer) -> Tensor:
 
 @fast_path(layers.LSTM, "inner_loop", why=_FUSED)
 @fast_path(layers.GRU, "inner_loop", why=_FUSED)
-def _inner_loop(layer: keras.Layer, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
-    x, cell = core.convert_to_tensor(sequences), layer.cell
+def _inner_loop(layer: keras.Layer, sequences: TensorLike, initial_state: Any, mask: Any, training: Any = False) -> Any:
+    x = core.convert_to_tensor(sequences)
+    cell = layer.cell
     mask = tree.flatten(mask)[0]
     mask = None if mask is None else core.convert_to_tensor(mask, "bool")
     if not _suits(cell, x, training) or (mask is not None and mask.shape != x.shape[:2]):
@@ -59,7 +62,8 @@ def _run(
     layer: keras.Layer, x: Tensor, mask: Tensor | None, states: list[Tensor]
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     if layer.go_backwards:
-        x, mask = x.flip(1), None if mask is None else mask.flip(1)
+        x = x.flip(1)
+        mask = None if mask is None else mask.flip(1)
     outputs, final = sequences.run(x, _weights(layer.cell), mask, states)
     last = final[0]
     if mask is not None:  # A masked step repeats the output before it, and before the first there are zeros.

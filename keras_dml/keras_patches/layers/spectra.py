@@ -1,12 +1,13 @@
 """Keras's Fourier transforms, which its audio layers use. Its own go through complex tensors, and so the CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from keras_dml.keras_patches.fast_paths import core, fast_path
+from keras_dml.keras_patches.fast_paths import TensorLike, core, fast_path
 from keras_dml.ops.composite import fourier
 from keras_dml.tensors import constants
 
@@ -14,8 +15,8 @@ _WHY = "Complex tensors are kept on the host."
 _WINDOWS = {"hann": torch.hann_window, "hamming": torch.hamming_window}
 
 
-def _parts(x: Any, axes: int = 1) -> list[Tensor]:
-    """Empty, unless they are two float32 tensors whose last axes can be transformed here."""
+def _parts(x: object, axes: int = 1) -> list[Tensor]:
+    """The real and imaginary parts, if they are float32 and their last axes can be transformed here, or else none."""
     parts = [*map(core.convert_to_tensor, x)] if isinstance(x, list | tuple) and len(x) == 2 else []
     are_alike = parts and parts[0].shape == parts[1].shape and all(map(_is_signal, parts))
     return parts if are_alike and parts[0].dim() >= axes and all(map(fourier.suits, parts[0].shape[-axes:])) else []
@@ -35,25 +36,25 @@ def _in_two_axes(real: Tensor, imaginary: Tensor) -> fourier.Parts:
 
 
 @fast_path("math", "fft", why=_WHY)
-def fft(x: Any) -> Any:
+def fft(x: Sequence[TensorLike]) -> Any:
     return fourier.transform(*parts) if (parts := _parts(x)) else NotImplemented
 
 
 @fast_path("math", "fft2", why=_WHY)
-def fft2(x: Any) -> Any:
+def fft2(x: Sequence[TensorLike]) -> Any:
     return _in_two_axes(*parts) if (parts := _parts(x, 2)) else NotImplemented
 
 
 @fast_path("math", "ifft2", why=_WHY)
-def ifft2(x: Any) -> Any:
-    """An inverse is the transform with the two parts exchanged, before and after."""
+def ifft2(x: Sequence[TensorLike]) -> Any:
+    """The inverse, which is the transform with the two parts exchanged, before and after."""
     if not (parts := _parts(x, 2)):
         return NotImplemented
     return tuple(y / y.shape[-2:].numel() for y in _in_two_axes(*parts[::-1])[::-1])
 
 
 @fast_path("math", "rfft", why=_WHY)
-def rfft(x: Any, fft_length: int | None = None) -> Any:
+def rfft(x: TensorLike, fft_length: int | None = None) -> Any:
     x = core.convert_to_tensor(x)
     if not _is_signal(x) or not fourier.suits(length := x.shape[-1] if fft_length is None else fft_length):
         return NotImplemented
@@ -61,7 +62,7 @@ def rfft(x: Any, fft_length: int | None = None) -> Any:
 
 
 @fast_path("math", "irfft", why=_WHY)
-def irfft(x: Any, fft_length: int | None = None) -> Any:
+def irfft(x: Sequence[TensorLike], fft_length: int | None = None) -> Any:
     parts = _parts(x)
     if not parts or not fourier.suits(length := 2 * parts[0].shape[-1] - 2 if fft_length is None else fft_length):
         return NotImplemented

@@ -14,7 +14,7 @@ resolve: Callable[[Any], str] = str  # Turns an argument of `keras.device` into 
 
 
 def set_default(device: str) -> None:
-    """`device` must read as tensors report it ("cpu", never "cpu:0"), or weights become non-leaf."""
+    """Set Keras's default device. Name it as tensors do ("cpu", never "cpu:0"), or weights become non-leaf."""
     global _default
     _default = _DEFAULT.new = core.DEFAULT_DEVICE = device
 

@@ -31,7 +31,7 @@ def _recorded(
     return found
 
 
-def _as_keras_takes(model: keras.Model, x: Any) -> Any:
+def _as_keras_takes(model: keras.Model, x: object) -> Any:
     """An argument as Keras would convert it. It raises if the user's code would see it in another form."""
     if x is None or (isinstance(x, Tensor) and not x.is_cpu):
         return x

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from keras_dml import patching
 from keras_dml.keras_patches import versions
-from keras_dml.keras_patches.fast_paths import core
+from keras_dml.keras_patches.fast_paths import TensorLike, core
 from keras_dml.patching import Function, patch
 
 _lock = threading.RLock()
@@ -21,7 +21,7 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def functions() -> Iterator[None]:
-    """Puts them in place. They compute the same, so other threads are not harmed."""
+    """A block in which the equivalents are in place. They compute the same, so other threads are not harmed."""
     with _lock:
         patching.apply("export")
         try:
@@ -36,21 +36,22 @@ _exporting = functools.partial(patch, group="export")
 @_exporting(versions.backend_module("nn"), "batch_normalization", why="It takes a root in place.", aliases="keras")
 def batch_normalization(
     _: Function,
-    x: Any,
-    mean: Any,
-    variance: Any,
+    x: TensorLike,
+    mean: TensorLike,
+    variance: TensorLike,
     axis: int,
-    offset: Any = None,
-    scale: Any = None,
+    offset: TensorLike | None = None,
+    scale: TensorLike | None = None,
     epsilon: float = 1e-3,
 ) -> Tensor:
     x = core.convert_to_tensor(x)
     shape = [-1 if each == axis % x.dim() else 1 for each in range(x.dim())]
 
-    def along(values: Any) -> Tensor:
+    def along(values: TensorLike) -> Tensor:
         return core.convert_to_tensor(values).reshape(shape)
 
-    centred, factor = x - along(mean), torch.rsqrt(along(variance) + epsilon)
+    centred = x - along(mean)
+    factor = torch.rsqrt(along(variance) + epsilon)
     scaled = centred * (factor if scale is None else factor * along(scale))
     return (scaled if offset is None else scaled + along(offset)).to(centred.dtype)
 

@@ -24,7 +24,7 @@ def _export(original: Function, model: keras.Model, *args: Any, **kwargs: Any) -
 
 @contextlib.contextmanager
 def _visiting_cpu(model: keras.Model) -> Iterator[None]:
-    """The tensors get their own buffers back afterwards, so recorded steps and the optimizer's state stay valid."""
+    """A block with the model on the CPU. Its tensors get their own buffers back, so recordings stay valid."""
     parts = Parts(model, excluded=Parts(model).of(keras.Optimizer))
     pairs = parts.copies(parts.tensors, torch.device("cpu"))
     swapping.exchange(pairs)
@@ -35,7 +35,7 @@ def _visiting_cpu(model: keras.Model) -> Iterator[None]:
 
 
 def _inference() -> contextlib.AbstractContextManager:
-    """Keras's torch exporters pass no `training`, and its augmentation layers take that to mean True."""
+    """A block in which `training` is False. The exporters pass none, which augmentation layers take for True."""
     context = CallContext(entry_layer=None)
     context.set_value("training", False)
     return scopes.setting("current_call_ctx", context)
@@ -43,7 +43,7 @@ def _inference() -> contextlib.AbstractContextManager:
 
 @contextlib.contextmanager
 def _constants(model: keras.Model) -> Iterator[None]:
-    """KerasHub hides weights from torch. The ONNX exporter accepts such tensors only if they want no gradient."""
+    """A block in which the weights that KerasHub hides from torch want no gradient, as the ONNX exporter needs."""
     known = {id(x) for x in model.state_dict(keep_vars=True).values()}
     hidden = [each.value for each in model.trainable_variables if id(each.value) not in known]
     for x in hidden:

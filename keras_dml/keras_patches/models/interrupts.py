@@ -13,7 +13,7 @@ _WHY = "It would swallow a Ctrl-C."
 
 @patch(core, "compute_output_spec", why=_WHY, aliases="keras")
 def _compute_output_spec(original: Function, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """After any exception it calls the function again, from the handler."""
+    """Raise a Ctrl-C anew. After any exception Keras calls the function again, from the handler."""
     outer = sys.exc_info()[1]
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ count = 0  # How many moves there have been.
 
 
 def move(parts: Parts, device: torch.device) -> None:
-    """Everything is copied before anything is replaced, so running out of memory leaves the model as it was."""
+    """Move the parts. All is copied before any is replaced, so running out of memory leaves the model as it was."""
     global count
     with _lock:
         state = parts.state()
@@ -46,7 +46,7 @@ def move(parts: Parts, device: torch.device) -> None:
 def _derived(parts: Parts, state: set[int], device: torch.device) -> list[tuple[dict, str, Any]]:
     """Copies of the plain tensors that Keras keeps: a Normalization's mean, or a constant in a functional graph."""
 
-    def stays(x: Any) -> bool:
+    def stays(x: object) -> bool:
         return not isinstance(x, torch.Tensor) or id(x) in state or x.is_meta or not modules.crosses(x.device, device)
 
     def copy(x: Any) -> Any:
@@ -62,7 +62,7 @@ def _derived(parts: Parts, state: set[int], device: torch.device) -> list[tuple[
 
 
 def _renew_steps(model: keras.Model, adapter: torch.device) -> None:
-    """Recordings hold the old adapter's memory, and what `torch.compile` made on the CPU cannot run on an adapter."""
+    """Make the step functions anew. Recordings hold the old adapter's memory, and `torch.compile` needs the CPU."""
     for kind in ("train", "test", "predict"):
         function = getattr(model, f"{kind}_function", None)
         made_by_keras = str(getattr(function, "__module__", "")).startswith(("keras.", "torch._dynamo"))

@@ -15,9 +15,9 @@ _PASSED_OVER = frozenset(["_inbound_nodes", "_outbound_nodes", "_losses", "_loss
 
 
 class Parts:
-    """One walk from `root`, which does not enter the objects in `excluded`."""
+    """All that `root` holds, found without entering the objects in `excluded`."""
 
-    def __init__(self, root: Any, excluded: Any = ()) -> None:
+    def __init__(self, root: object, excluded: Any = ()) -> None:
         self.objects: list[Any] = []
         self.tensors: list[Tensor] = []
         self.nodes: list[Any] = []
@@ -26,7 +26,7 @@ class Parts:
         for part in self.objects:  # The list grows meanwhile.
             self._visit(vars(part))
 
-    def _visit(self, value: Any) -> None:
+    def _visit(self, value: object) -> None:
         if value is None or isinstance(value, (str, int, float)) or id(value) in self._seen:
             return
         self._seen.add(id(value))
@@ -56,7 +56,7 @@ class Parts:
         return list({id(x): x for x in found if x is not None and not torch.nn.parameter.is_lazy(x)}.values())
 
     def copies(self, tensors: list[Tensor], device: torch.device) -> list[tuple[Tensor, Tensor]]:
-        """Those of the tensors that are elsewhere, each with a copy on the device."""
+        """Each of the tensors that is elsewhere, paired with a copy on the device."""
         # An adapter holds bfloat16, and perhaps float64, as float32. Such a variable gets its own dtype back.
         widened = {
             id(variable._value): getattr(torch, variable.dtype)

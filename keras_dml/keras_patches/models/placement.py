@@ -41,7 +41,7 @@ def _to(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     return torch.nn.Module.to(layer, *args, **kwargs)
 
 
-def place(holder: Any, device: torch.device) -> None:
+def place(holder: object, device: torch.device) -> None:
     """Move a model, layer, optimizer or metric, or a list of them, and make `device` the home of its layers."""
     given = holder if isinstance(holder, (list, tuple)) else [holder]
     if wrong := [each for each in given if not isinstance(each, PARTS)]:
@@ -59,7 +59,7 @@ def place(holder: Any, device: torch.device) -> None:
     patching.apply("homes")
 
 
-def _is_choice(value: Any) -> bool:
+def _is_choice(value: object) -> bool:
     if isinstance(value, str):
         return value.lower().startswith(("gpu", "dml"))
     return type(value) is int or isinstance(value, Adapter)
@@ -87,7 +87,7 @@ def _in_users_scope() -> bool:
 
 
 def is_away(layer: keras.Layer) -> bool:
-    """Whether a call to it computes on another device than the current one."""
+    """Whether a call to the layer computes on another device than the current one."""
     home = _homes.get(layer) if _homes else None
     return home is not None and home != core.get_device() and not _in_users_scope()
 
@@ -124,7 +124,7 @@ def _settling(original: Function, model: keras.Model, /, *args: Any, **kwargs: A
 
 
 def _is_known_to_be_here(model: keras.Model) -> bool:
-    """Walking a model takes as long as one of its replayed steps, and a replayed step has a quicker way to tell."""
+    """Whether the step's guard shows that the model is on this device, which is much quicker than a walk."""
     guard = getattr(getattr(model, "train_function", None), "guard", None)
     return guard is not None and guard.is_unchanged_on(str(core.get_device()))
 

@@ -21,7 +21,7 @@ from keras_dml.patching import Function, patch
 _WHY = "A failed save would cost the previous file."
 
 
-def _is_local(filepath: Any) -> bool:
+def _is_local(filepath: object) -> bool:
     if not isinstance(filepath, str | os.PathLike):
         return False
     return "://" not in str(filepath) and not file_utils.is_remote_path(str(filepath))

@@ -19,11 +19,13 @@ _ALONE = 1 << 20  # A larger variable is not worth the copies in and out.
 _GROUP = 1 << 22  # Bounds the memory of the temporaries.
 
 
-class Group:
+class VariableGroup:
     """Variables that are updated together. `members` are their places in the list given to the optimizer."""
 
     def __init__(self, members: list[int], shapes: list[torch.Size], slots: dict[str, list[keras.Variable]]) -> None:
-        self.members, self.shapes, self.slots = members, shapes, slots
+        self.members = members
+        self.shapes = shapes
+        self.slots = slots
         self.sizes = [shape.numel() for shape in shapes]
         self._buffers: dict[str, Tensor] = {}
         if len(members) > 1 or not all(each[0]._value.is_contiguous() for each in slots.values()):
@@ -57,20 +59,23 @@ class Group:
             yield flat.as_strided(shape, layout.packed(shape), start)
 
 
-_groups: weak.KeyDictionary[Any, dict[tuple, list[Group]]] = weak.KeyDictionary()
+_groups: weak.KeyDictionary[Any, dict[tuple, list[VariableGroup]]] = weak.KeyDictionary()
 
 
-def groups(optimizer: keras.Optimizer, variables: Sequence[keras.Variable], names: Sequence[str]) -> list[Group]:
+def groups(
+    optimizer: keras.Optimizer, variables: Sequence[keras.Variable], names: Sequence[str]
+) -> list[VariableGroup]:
     """The groups for these variables. `names` are the optimizer's attributes that hold its lists of slots."""
     places = [optimizer._get_variable_index(variable) for variable in variables]
 
     def slots(members: list[int]) -> dict[str, list[keras.Variable]]:
         return {name: [getattr(optimizer, name)[places[member]] for member in members] for name in names}
 
-    known, key = _groups.setdefault(optimizer, {}), (*places, *names)
+    known = _groups.setdefault(optimizer, {})
+    key = (*places, *names)
     if key not in known or not all(group.is_intact(slots(group.members)) for group in known[key]):
         known[key] = [
-            Group(members, [torch.Size(variables[member].shape) for member in members], slots(members))
+            VariableGroup(members, [torch.Size(variables[member].shape) for member in members], slots(members))
             for members in _partition([variable._value.numel() for variable in variables])
         ]
         for stale in [other for other, each in known.items() if not all(x.is_intact(x.slots) for x in each)]:
@@ -92,7 +97,8 @@ def _partition(sizes: list[int]) -> Iterator[list[int]]:
             continue
         if total + size > _GROUP:
             yield members
-            members, total = [], 0
+            members = []
+            total = 0
         members.append(place)
         total += size
     if members:

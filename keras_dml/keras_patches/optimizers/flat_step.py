@@ -25,7 +25,8 @@ from keras_dml.patching import replace
 from keras_dml.runtime import native
 from keras_dml.tensors import checks, constants
 
-_ACCUMULATED, _AVERAGE = "_accumulated_gradients", "_model_variables_moving_average"
+_ACCUMULATED = "_accumulated_gradients"
+_AVERAGE = "_model_variables_moving_average"
 _PASSED_OVER = (
     *("update_step", "_parallel_update_step", "_backend_update_step", "_apply_weight_decay", "_clip_gradients"),
     *("_clip_by_norm", "_backend_increment_gradient_accumulators", "_backend_reset_gradient_accumulators"),
@@ -75,7 +76,7 @@ def _apply_gradients(
 class _Slots:
     """A group's state, which is written only if `condition` holds."""
 
-    group: flat_state.Group
+    group: flat_state.VariableGroup
     condition: Tensor | None
 
     def __getitem__(self, name: str) -> Tensor:
@@ -125,7 +126,8 @@ def _step(
     scale: Tensor | None,
     gate: Tensor | None,
 ) -> Tensor | None:
-    rate, every = core.cast(learning_rate, "float32"), optimizer.gradient_accumulation_steps
+    rate = core.cast(learning_rate, "float32")
+    every = optimizer.gradient_accumulation_steps
     names, change = RULES[type(optimizer)](optimizer, rate)
     groups = flat_state.groups(
         optimizer, variables, names + [_ACCUMULATED] * bool(every) + [_AVERAGE] * optimizer.use_ema
@@ -161,7 +163,7 @@ def _accumulate(slots: _Slots, grad: Tensor, due: Tensor) -> Tensor:
     return total
 
 
-def _clipped(optimizer: keras.Optimizer, groups: list[flat_state.Group], flats: Any) -> Any:
+def _clipped(optimizer: keras.Optimizer, groups: list[flat_state.VariableGroup], flats: Any) -> Any:
     if (limit := optimizer.clipnorm) and limit > 0:
         return (_each_clipped(group, flat, limit) for group, flat in zip(groups, flats, strict=True))
     if (limit := optimizer.global_clipnorm) and limit > 0:
@@ -174,19 +176,20 @@ def _clipped(optimizer: keras.Optimizer, groups: list[flat_state.Group], flats: 
     return flats
 
 
-def _each_clipped(group: flat_state.Group, flat: Tensor, limit: float) -> Tensor:
+def _each_clipped(group: flat_state.VariableGroup, flat: Tensor, limit: float) -> Tensor:
     factors = limit / torch.stack([torch.linalg.vector_norm(part) for part in group.split(flat)]).clamp_min(limit)
     return flat * torch.cat([factor.expand(size) for factor, size in zip(factors, group.sizes, strict=True)])
 
 
 def _average(
-    optimizer: keras.Optimizer, groups: list[flat_state.Group], values: list[Tensor], counts: Tensor | None
+    optimizer: keras.Optimizer, groups: list[flat_state.VariableGroup], values: list[Tensor], counts: Tensor | None
 ) -> None:
     done = core.convert_to_tensor(optimizer.iterations)
     momentum = (done != 0) * constants.scalar(optimizer.ema_momentum, torch.float32, done.device)
     due = (done + 1) % optimizer.ema_overwrite_frequency == 0 if optimizer.ema_overwrite_frequency else None
     for group in groups:
-        slots, current = _Slots(group, counts), group.join(values)
+        slots = _Slots(group, counts)
+        current = group.join(values)
         average = slots.store(_AVERAGE, slots[_AVERAGE] * momentum + current * (1 - momentum))
         if due is not None:
             chosen = _only_if(_both(due, counts), average, current)

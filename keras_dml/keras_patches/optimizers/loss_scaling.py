@@ -22,12 +22,14 @@ _PASSED_OVER = ("check_finite", "_stateful_handle_finite_grads", "_stateful_hand
 def _apply(
     scaler: LossScaleOptimizer, grads: Sequence[Tensor], trainable_variables: Sequence[keras.Variable] | None = None
 ) -> Any:
-    inner, variables = scaler.inner_optimizer, list(trainable_variables or scaler._trainable_variables)
+    inner = scaler.inner_optimizer
+    variables = list(trainable_variables or scaler._trainable_variables)
     if len(grads) != len(variables) or not inner.built or overrides(scaler, LossScaleOptimizer, *_PASSED_OVER):
         return NotImplemented
     if not all(map(native.is_dml, grads)) or any(variable.overwrite_with_gradient for variable in variables):
         return NotImplemented
-    scale, count = scaler.dynamic_scale.value, scaler.step_counter.value
+    scale = scaler.dynamic_scale.value
+    count = scaler.step_counter.value
     plain = not inner.loss_scale_factor and all(variable.constraint is None for variable in variables)
     replaced = overrides(inner, type(inner), "apply", "_backend_apply_gradients")
     if plain and not replaced and flat_step.suits(inner, grads, variables):
@@ -52,7 +54,8 @@ def _is_all_keras(optimizer: keras.Optimizer) -> bool:
 @torch.no_grad()
 def _step_and_undo(optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: list[keras.Variable]) -> Tensor:
     unlisted = [x for x in vars(optimizer).values() if isinstance(x, Variable)]  # Nadam has one.
-    finite, changing = flat_step.all_finite(grads), [*variables, *optimizer.variables, *unlisted]
+    finite = flat_step.all_finite(grads)
+    changing = [*variables, *optimizer.variables, *unlisted]
     before = [variable._value.clone() for variable in changing]
     optimizer.apply(grads, variables)
     for variable, old in zip(changing, before, strict=True):

@@ -56,7 +56,8 @@ def _adam(optimizer: keras.Optimizer, rate: Tensor) -> tuple[list[str], Change]:
         first, second = (1 - torch.tensor(beta, dtype=torch.float32, device="cpu") ** steps for beta in betas)
         return -second.sqrt() / first
 
-    table, done = constants.table(("betas", betas), rate.device, corrections), core.cast(optimizer.iterations, "int32")
+    table = constants.table(("betas", betas), rate.device, corrections)
+    done = core.cast(optimizer.iterations, "int32")
     alpha = rate * take(table, 0, done.clamp_max(len(table) - 1).view(1))
 
     def change(grad: Tensor, slots: Slots) -> Tensor:
@@ -92,11 +93,8 @@ def _rmsprop(optimizer: keras.Optimizer, rate: Tensor) -> tuple[list[str], Chang
         step = grad * rate / spread.sqrt()
         return -(slots.blend("_momentums", optimizer.momentum, step) if optimizer.momentum else step)
 
-    return [
-        "_velocities",
-        *["_average_gradients"] * bool(optimizer.centered),
-        *["_momentums"] * bool(optimizer.momentum),
-    ], change
+    optional = ["_average_gradients"] * bool(optimizer.centered) + ["_momentums"] * bool(optimizer.momentum)
+    return ["_velocities", *optional], change
 
 
 def _lion(optimizer: keras.Optimizer, rate: Tensor) -> tuple[list[str], Change]:

@@ -48,7 +48,8 @@ def _advice(error: BaseException, model: keras.Model, training: bool) -> str | N
     _clear_frames(error)
     _reclaim(device)
     batch = get()
-    rows, sample = footprint.batch_size(batch), footprint.first_rows(batch, max(footprint.ROWS))
+    rows = footprint.batch_size(batch)
+    sample = footprint.first_rows(batch, max(footprint.ROWS))
     del get, batch
     engines.current().is_lost(device)  # It waits for the queue, which holds the batch.
     stats = usage.measure(device.index or 0)
@@ -81,7 +82,7 @@ def _advice(error: BaseException, model: keras.Model, training: bool) -> str | N
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """They hold the failed step's tensors."""
+    """Clear the frames of an error's traceback, which hold the failed step's tensors."""
     seen: set[FrameType] = set()
     while error is not None:
         for innermost, _ in traceback.walk_tb(error.__traceback__):

@@ -1,5 +1,6 @@
 """Feeds NumPy arrays to `fit` without the DataLoader's machinery, which takes as long as a small model's step."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.array_slicing import NumpySliceable
 from torch.utils.data import DataLoader
 
+from keras_dml.jit.signatures import mapped
 from keras_dml.keras_patches.fast_paths import core, on_adapter
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
@@ -29,19 +31,13 @@ def _is_plain(data: Any) -> bool:
     return data is None or (type(data) is NumpySliceable and data.array.dtype.kind in "biuf")
 
 
-def _slicer(data: Any) -> Callable[[np.ndarray], Any]:
-    """A function from rows to the batch on the adapter."""
-    if type(data) is NumpySliceable:
-        return _Uploader(data.array)
-    if type(data) is dict:
-        named = {name: _slicer(item) for name, item in data.items()}
-        return lambda rows: {name: each(rows) for name, each in named.items()}
-    parts = [_slicer(item) for item in data or ()]
-    return lambda rows: None if data is None else type(data)([each(rows) for each in parts])
+def _uploader(data: NumpySliceable | None) -> Callable[[np.ndarray], torch.Tensor | None]:
+    """A function from rows to their batch on the adapter."""
+    return (lambda rows: None) if data is None else _Uploader(data.array)
 
 
 class _Uploader:
-    """Keras converts the first batch, and so says which dtype the others get."""
+    """Uploads rows of an array. Keras converts the first batch, and so says which dtype the others get."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
@@ -59,6 +55,7 @@ class _Uploader:
 
 class _Loader(DataLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        order, sliced = iter(self.batch_sampler or ()), _slicer(self.dataset.array)  # type: ignore[attr-defined]
+        order = iter(self.batch_sampler or ())
+        uploaders = mapped(_uploader, self.dataset.array)  # type: ignore[attr-defined]
         torch.empty((), dtype=torch.int64, device="cpu").random_()  # As torch's does, so a seed shuffles as on the CPU.
-        return (sliced(np.array(rows)) for rows in order)
+        return (mapped(operator.methodcaller("__call__", np.array(rows)), uploaders) for rows in order)

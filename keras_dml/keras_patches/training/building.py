@@ -41,7 +41,7 @@ def _optimizers(model: keras.Model) -> list[Any]:
 
 
 def _unbuild(optimizer: keras.Optimizer, count: int) -> None:
-    """An optimizer calls itself built before it has made its state, and would go on with half of it."""
+    """Undo a failed build. An optimizer calls itself built too early, and would go on with half of its state."""
     for variable in optimizer._variables[count:]:
         optimizer._tracker.untrack(variable)
     optimizer.built = False

@@ -20,13 +20,13 @@ ROWS = (1, 2, 4)  # One row needs no copies between layouts, so it counts only i
 
 
 class Pass(NamedTuple):
-    """In bytes."""
+    """The memory of a forward pass, in bytes."""
 
     peak: float  # The most that its tensors hold at once.
     largest: float
 
     def need(self, training: bool) -> float:
-        """With the backward pass's temporaries, and with what the allocator wastes."""
+        """What a step needs, with the backward pass's temporaries and what the allocator wastes."""
         return 1.1 * self.peak + (3 if training else 2) * self.largest
 
 
@@ -40,8 +40,8 @@ class Growth(NamedTuple):
         return Pass(*(fixed + rows * each for fixed, each in zip(self.base, self.per_row, strict=True)))
 
 
-def growth(model: keras.Model, sample: Any, training: bool) -> Growth | None:
-    """`sample` is the first rows of a batch, on the host. The result is None if not even one row can run."""
+def growth(model: keras.Model, sample: object, training: bool) -> Growth | None:
+    """Measure a forward pass on a batch's first rows, given on the host. It is None if not even one row can run."""
     measured = [(0, Pass(0, 0))]
     with contextlib.suppress(torch.OutOfMemoryError):
         for rows in (rows for rows in ROWS if rows <= batch_size(sample)):
@@ -53,12 +53,12 @@ def growth(model: keras.Model, sample: Any, training: bool) -> Growth | None:
     return Growth(Pass(*(max(all_ - many * each, 0) for all_, each in zip(large, per_row, strict=True))), per_row)
 
 
-def batch_size(batch: Any) -> int:
+def batch_size(batch: object) -> int:
     return len(next(x for x in tree.flatten(batch) if x is not None))
 
 
 def first_rows(batch: Any, rows: int) -> Any:
-    """A copy of them on the host."""
+    """A copy of a batch's first rows on the host."""
 
     def cut(x: Any) -> Any:
         return x[:rows].detach().to("cpu", copy=True) if isinstance(x, Tensor) else x if x is None else x[:rows]
@@ -66,8 +66,9 @@ def first_rows(batch: Any, rows: int) -> Any:
     return tree.map_structure(cut, batch)
 
 
-def _forward(model: keras.Model, batch: Any, training: bool) -> Pass:
-    meter, options = Meter(), {"training": training} if model._call_has_training_arg else {}
+def _forward(model: keras.Model, batch: object, training: bool) -> Pass:
+    meter = Meter()
+    options = {"training": training} if model._call_has_training_arg else {}
 
     def run() -> None:
         moved = tree.map_structure(lambda x: core.convert_to_tensor(x) if isinstance(x, Tensor) else x, batch)
@@ -83,8 +84,9 @@ def _forward(model: keras.Model, batch: Any, training: bool) -> Pass:
 
 @contextlib.contextmanager
 def _without_effect(model: keras.Model) -> Iterator[None]:
-    """Variables, the buffers of torch's modules and the host's generators stay as they are."""
-    buffers, states = [(x, x.detach().clone()) for x in model.buffers()], (random.getstate(), np.random.get_state())
+    """A block after which variables, torch's buffers and the host's generators are as they were."""
+    buffers = [(x, x.detach().clone()) for x in model.buffers()]
+    states = (random.getstate(), np.random.get_state())
     try:
         with keras.StatelessScope(), torch.random.fork_rng(devices=[]):
             yield
@@ -100,7 +102,7 @@ def size_of(variables: Iterable[keras.Variable]) -> int:
 
 
 def optimizer_state(model: keras.Model) -> int:
-    """Its size, even if it has not been built."""
+    """The bytes of the optimizer's variables, even if it has not been built."""
     optimizer = model.optimizer
     if not optimizer.built:
         config = optimizer.get_config()

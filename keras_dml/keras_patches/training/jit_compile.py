@@ -28,7 +28,7 @@ def _supports_jit(model: keras.Model) -> bool:
 
 
 def _remembering(original: property) -> property:
-    def set_jit_compile(model: keras.Model, value: Any) -> None:
+    def set_jit_compile(model: keras.Model, value: object) -> None:
         vars(model)[_MEANT] = "auto" if value == "auto" else bool(value) and on_adapter()
         original.__set__(model, model._resolve_auto_jit_compile() if value == "auto" else value)
 

@@ -22,14 +22,15 @@ from keras_dml.runtime import native
 from keras_dml.tensors import checks, constants, memory
 
 # Callbacks that can wait hear of a step after at most this long, or this many steps.
-_PATIENCE, _BACKLOG = 0.1, 16
+_PATIENCE = 0.1
+_BACKLOG = 16
 
 
-class _Thread(threading.local):
+class _LogState(threading.local):
     in_step = False
 
 
-_thread = _Thread()
+_thread = _LogState()
 
 
 @patch(
@@ -70,7 +71,8 @@ if versions.reads_metrics_in_step():
 
     @patch(versions.trainer_class(), "compute_metrics", why="It reads the metrics back inside the step.")
     def _keeping_tensors(original: Function, *args: Any, **kwargs: Any) -> Any:
-        before, _thread.in_step = _thread.in_step, True
+        before = _thread.in_step
+        _thread.in_step = True
         try:
             return original(*args, **kwargs)
         finally:
@@ -81,7 +83,7 @@ def _is_scalar(value: Any) -> bool:
     return native.is_dml(value) and value.dim() == 0 and value.dtype in (torch.float32, torch.float16)
 
 
-def _replace(logs: Any, function: Callable[[Any], Any]) -> Any:
+def _replace(logs: object, function: Callable[[Any], Any]) -> Any:
     if isinstance(logs, dict):
         return {name: _replace(value, function) for name, value in logs.items()}
     return function(logs.value if isinstance(logs, keras.Variable) else logs)
@@ -104,11 +106,9 @@ def fetched(all_logs: list[Any]) -> list[Any]:
 
 
 def _as_it_is_now(x: Any) -> Any:
-    """A log may be a metric's own variable, or a view of it, and the next step changes that."""
-    is_state = isinstance(x, torch.nn.Parameter) or (
-        isinstance(x, Tensor) and (x.is_inference() or torch_compat.version_of(x))
-    )
-    return x.detach().clone() if is_state else x
+    """A log that the next step will not change. It may have been a metric's own variable, or a view of it."""
+    is_written = isinstance(x, Tensor) and (x.is_inference() or torch_compat.version_of(x))
+    return x.detach().clone() if is_written or isinstance(x, torch.nn.Parameter) else x
 
 
 def _reads_outputs(callback: keras.callbacks.Callback) -> bool:
@@ -117,7 +117,7 @@ def _reads_outputs(callback: keras.callbacks.Callback) -> bool:
 
 
 @fast_path(CallbackList, "_async_dispatch", why="Its threads would wait for the device after every step.")
-def _defer(callbacks: CallbackList, method: Callable[..., None], batch: int, logs: Any) -> None:
+def _defer(callbacks: CallbackList, method: Callable[..., None], batch: int, logs: object) -> None:
     if method.__name__ == "_on_predict_batch_end" and not any(map(_reads_outputs, callbacks.callbacks)):
         logs = {}  # They are the predictions, which would be read back twice.
     vars(callbacks).setdefault("_deferred", []).append((time.monotonic(), method, batch, _replace(logs, _as_it_is_now)))

@@ -37,7 +37,8 @@ class _Batch:
     """A worker's result. If the worker needed a tensor that is on the adapter, this process makes the batch."""
 
     def __init__(self, result: Any, make: Callable[[], Any]) -> None:
-        self._result, self._make = result, make
+        self._result = result
+        self._make = make
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._result, name)
