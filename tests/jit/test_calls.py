@@ -294,3 +294,15 @@ def test_torchs_dropout_in_a_replayed_call_has_eagers_masks(device):
         actual = gradients("auto")
     assert "dropping.call" in report.executors
     torch.testing.assert_close(actual, gradients(False))
+
+
+def test_the_first_check_of_the_driver_is_no_code_of_the_users(run_python, tmp_path):
+    code = """
+        import keras, keras_dml, numpy as np
+
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)], name="first")
+        for _ in range(7):
+            model(np.ones((2, 3), "float32"))
+        assert "first.call" in keras_dml.report().executors, keras_dml.report()
+    """
+    run_python(code, {"KERAS_DML_CACHE": str(tmp_path / "cache")})

@@ -17,6 +17,7 @@ _STATELESS = (*_KERAS, "torch", "contextlib", "functools")
 # Their code is not followed, so a call into them must be harmless by these lists.
 _LIBRARIES = {*_KERAS, "torch", "torch_directml", "numpy", "optree", "ml_dtypes", "absl"}
 _LIBRARIES |= {"typing_extensions", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES |= {"filelock", "platformdirs"}  # The check of a driver calls them, inside the first steps.
 _HARMLESS = re.compile(
     r"(keras|keras_hub|keras_dml|torch|numpy|optree|builtins|math|cmath|_?operator|itertools|_?functools"
     r"|_?collections|contextlib|typing|copy|dataclasses|enum|_?abc|numbers|re|argparse|types|array"
