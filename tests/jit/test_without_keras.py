@@ -14,7 +14,7 @@ device = keras_dml.current_device()
 net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LeakyReLU(0.1)).to(device)
 scale = torch.tensor(2.0).to(device)
 head = torch.nn.Identity()
-X = np.linspace(-4, 4, 12).reshape(4, 3)
+X = np.linspace(-4, 4, 12, dtype="float32").reshape(4, 3)
 
 
 @torch.no_grad()
@@ -31,7 +31,7 @@ def check():
     for at in range(15):
         if at == 5:
             runs.clear()
-        expected = predict(torch.tensor(X + at, dtype=torch.float32).to(device)).cpu()
+        expected = predict(torch.tensor(X + at).to(device)).cpu()
         torch.testing.assert_close(jitted(X + at).cpu(), expected)
     assert not runs, keras_dml.report()
 """
@@ -48,6 +48,7 @@ net[0] = torch.nn.Linear(3, 3).to(device)
 check()
 torch.nn.modules.module.register_module_forward_hook(lambda module, args, result: result + 1)
 check()
+torch.testing.assert_close(jitted(X.astype("float64")).cpu(), jitted(X).cpu())
 assert "keras" not in sys.modules
 """
     run_python(STEP + changes)
