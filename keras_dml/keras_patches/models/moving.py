@@ -10,7 +10,7 @@ from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.keras_patches.optimizers import flat_state
-from keras_dml.keras_patches.training.guards import DIRECT_CALL
+from keras_dml.keras_patches.training.guarding import CALL_ATTRIBUTE
 from keras_dml.keras_patches.training.step_function import StepFunction
 from keras_dml.tensors import swapping
 from keras_dml.torch_patches import modules
@@ -20,7 +20,7 @@ count = 0  # How many moves there have been.
 
 
 def move(parts: Parts, device: torch.device) -> None:
-    """Everything is copied before anything is replaced, so running out of memory leaves the model as it was."""
+    """Move the parts. All is copied before any is replaced, so running out of memory leaves the model as it was."""
     global count
     with _lock:
         state = parts.state()
@@ -34,7 +34,7 @@ def move(parts: Parts, device: torch.device) -> None:
             attributes[name] = value
         count += 1
         for part in (*parts.of(keras.Optimizer), *parts.of(keras.Model)):
-            vars(part).pop(DIRECT_CALL, None)
+            vars(part).pop(CALL_ATTRIBUTE, None)
         for optimizer in parts.of(keras.Optimizer):
             flat_state.forget(optimizer)
         for module in parts.of(torch.nn.RNNBase):
@@ -46,7 +46,7 @@ def move(parts: Parts, device: torch.device) -> None:
 def _derived(parts: Parts, state: set[int], device: torch.device) -> list[tuple[dict, str, Any]]:
     """Copies of the plain tensors that Keras keeps: a Normalization's mean, or a constant in a functional graph."""
 
-    def stays(x: Any) -> bool:
+    def stays(x: object) -> bool:
         return not isinstance(x, torch.Tensor) or id(x) in state or x.is_meta or not modules.crosses(x.device, device)
 
     def copy(x: Any) -> Any:
@@ -62,7 +62,7 @@ def _derived(parts: Parts, state: set[int], device: torch.device) -> list[tuple[
 
 
 def _renew_steps(model: keras.Model, adapter: torch.device) -> None:
-    """Recordings hold the old adapter's memory, and what `torch.compile` made on the CPU cannot run on an adapter."""
+    """Make the step functions anew. Recordings hold the old adapter's memory, and `torch.compile` needs the CPU."""
     for kind in ("train", "test", "predict"):
         function = getattr(model, f"{kind}_function", None)
         made_by_keras = str(getattr(function, "__module__", "")).startswith(("keras.", "torch._dynamo"))
