@@ -35,7 +35,7 @@ def _restore(module: "ModuleType") -> None:
     """Undo `set_backend` for keras_dml, whose operators register once. `keras_patches` is for the old Keras."""
     sys.modules.setdefault(module.__name__, module)
     for name, child in list(vars(module).items()):
-        if isinstance(child, type(sys)) and child.__name__ == f"{module.__name__}.{name}":
+        if isinstance(child, type(sys)) and child.__name__.rpartition(".")[0] == module.__name__:
             if child.__name__ != "keras_dml.keras_patches":
                 _restore(child)
             elif child.__name__ not in sys.modules:

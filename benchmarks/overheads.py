@@ -89,7 +89,7 @@ def fusing(blocks: int) -> float:
     images = np.ones((6, 16, 16, 8), "float32")
     model.compile("adam", "mse")
     model.fit(images, images, batch_size=3, verbose=0)
-    (entry,) = model.train_function._recordings._entries.values()
+    (entry,) = model.train_function.cache.entries.values()
     tier = FUSED_LIST.choosing(lambda site: None)
     return min(seconds(tier.build, entry.recording.executable._graph) for _ in range(3))
 

@@ -5,25 +5,52 @@ import math
 import torch
 from torch import Tensor
 
+from keras_dml import operands
 from keras_dml.dispatch.registry import kernel
-from keras_dml.ops import bounds, transcendental
-from keras_dml.ops.elementwise import Operand, cast, computing, floating, operand, promote
+from keras_dml.kernels.ir import expressions
+from keras_dml.kernels.ir.nodes import Op
+from keras_dml.ops import transcendental
+from keras_dml.ops.elementwise import Operand, apply, cast, computing, floating, operand, promote
+from keras_dml.primitives import directml, lowering, pointwise
+from keras_dml.primitives.base import Primitive
 from keras_dml.runtime import native
-from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
+from keras_dml.tensors import constants, memory
+
+
+def _eagerly(x: Tensor, zero: Tensor, *, out: Tensor) -> None:
+    """The engine cannot view floats as integers. So it compares, and asks the host only about a tensor with a NaN."""
+    with native.raw_mode():
+        if memory.fetch(x.isnan().any()):
+            memory.copy(out, constants.send(memory.fetch(x).signbit(), x.device))
+        else:
+            memory.copy(out, transcendental.signbit(x))
+
+
+def _in_directml(x: operands.Operand, zero: operands.Operand, out: operands.Operand) -> directml.DirectMLCall:
+    """Whether the float's bits are less than zero as an integer."""
+    assert pointwise.lt.directml
+    call = pointwise.lt.directml(x._replace(buffer=x.buffer.temporary(dtype=torch.int32)), zero, out)
+    return call._replace(inputs=[x, zero])
+
+
+def _fused(x: operands.Operand, zero: operands.Operand, out: operands.Operand) -> lowering.Lowering:
+    return lowering.each_element(out, lambda read, at: expressions.apply(Op.SIGNBIT, read(x, at)), 2)
+
+
+_library = torch.library.Library("keras_dml", "FRAGMENT")
+_library.define("signbit(Tensor x, Tensor zero, *, Tensor(a!) out) -> ()")
+_library.impl("signbit", _eagerly, "PrivateUse1")
+_signbit = Primitive("signbit", torch.ops.keras_dml.signbit.default, _in_directml, fused=_fused)
 
 
 @kernel(aten.signbit.default)
 def signbit(x: Tensor) -> Tensor:
-    """Comparisons. A tensor that has a NaN goes to the CPU, but in a recorded step a NaN raises."""
+    """A replay reads the bit itself. An eager call compares, and reads back whether there is a NaN."""
     computing(x.dtype)
     if not x.is_floating_point():
         return x < 0
-    if native.thread.tracer:
-        bounds.require(x == x, "a NaN, whose sign only the CPU can read: set KERAS_DML_CPU_OPS=signbit,copysign")
-    elif x.isnan().any():
-        raise Unsupported("DirectML cannot read the sign of a NaN")
-    return transcendental.signbit(cast(x, torch.float32))
+    return apply(_signbit, cast(x, torch.float32), constants.scalar(0, torch.int32, x.device), dtype=torch.bool)
 
 
 @kernel(aten.copysign.Tensor, note="As signbit.")

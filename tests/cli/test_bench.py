@@ -279,7 +279,7 @@ def test_a_loop_trains_once_on_each_batch(name, has_bar, capsys):
 @pytest.mark.keras
 @pytest.mark.parametrize(("name", "is_custom"), [("vit", True), ("vae", True), ("unet", False)])
 def test_the_custom_classes_count_as_a_users(name, is_custom):
-    from keras_dml.keras_patches.training.guards import Snapshot
+    from keras_dml.jit.guards import Snapshot
 
     assert bool(Snapshot(models.build(name, models.SIZES["small"]).model).user_code) == is_custom
 

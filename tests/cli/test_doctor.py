@@ -26,6 +26,7 @@ from keras_dml.cli.doctor.findings import Diagnosis, Examination, Finding
 from keras_dml.d3d12 import dxcore
 from keras_dml.executors.interpreter import Interpreter
 from keras_dml.executors.validation import self_test
+from keras_dml.jit.policy import Policy
 from keras_dml.runtime import errors, native
 from keras_dml.runtime.native import aten
 from tests.runtime.faulty import BROKEN_TILES, FIRST_IS_BROKEN, needs_tiles
@@ -190,7 +191,7 @@ def test_a_wrong_replay(device, fault):
 
 
 def test_no_replay(device, monkeypatch):
-    monkeypatch.setattr("keras_dml.keras_patches.training.replayed.supports_jit", lambda model: False)
+    monkeypatch.setattr(Policy, "obstacle", lambda *_: "one of its layers does not support jit_compile")
     with pytest.raises(keras_dml.MismatchError, match="no step was replayed: one of its layers"):
         replay.examine(device)
 

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import keras_dml
-from tests.compiler.fusion.comparing import fused
+from keras_dml.compiler.record.recording import record
+from keras_dml.executors.tiers import TIERS
 from tests.ops.comparing import LAYOUTS, assert_same, check, evaluate
 from tests.ops.fallbacks import ANY
 from tests.ops.replaying import check_fused
@@ -138,8 +139,7 @@ def test_signs(device, dtype, layout):
     check(device, function, EDGES[:9].to(dtype).requires_grad_(), signs, layout=layout)
 
 
-@pytest.mark.on_cpu("signbit copysign", "sign of a NaN")
-def test_the_sign_of_nan_is_read_on_the_cpu(device):
+def test_the_sign_of_nan(device):
     signs = torch.tensor([math.nan, -math.nan, -0.0])
     assert signs.to(device).signbit().tolist() == [False, True, True]
     assert torch.copysign(torch.ones(3, device=device), signs.to(device)).tolist() == [1, -1, -1]
@@ -149,7 +149,8 @@ def test_fused_signs(device):
     check_fused(device, lambda x, y: (y.signbit(), torch.copysign(x, y)), EDGES[1:].roll(3).requires_grad_(), EDGES[1:])
 
 
-def test_a_replay_raises_for_the_sign_of_nan(device):
-    recording = fused(lambda x: [x.signbit()], [EDGES[1:].to(device)])
-    with pytest.raises(IndexError, match="KERAS_DML_CPU_OPS=signbit,copysign"):
-        recording([EDGES[:-1].to(device)])[0].cpu()
+@pytest.mark.parametrize("tier", TIERS, ids=lambda tier: tier.name)
+def test_a_replay_reads_the_sign_of_nan(tier, device):
+    signs = torch.tensor([math.nan, -math.nan, -0.0, 0, -1e-40, 2])
+    recording = record(lambda given: [given[0].signbit()], [torch.ones(6, device=device)], []).finish(tier.build)
+    assert recording([signs.to(device)])[0].tolist() == signs.signbit().tolist()

@@ -11,7 +11,7 @@ from keras import layers, ops
 import keras_dml
 from keras_dml.executors import tiered
 from keras_dml.executors.validation import trial
-from keras_dml.keras_patches.training import calls
+from keras_dml.jit import cache
 from keras_dml.tensors import checks
 from tests.training import arrays, assert_close, assert_equal, on, randomize
 
@@ -98,7 +98,7 @@ def keras_step(model):
 @pytest.mark.parametrize("reads", [False, True])
 def test_a_loop_of_ones_own_with_a_keras_optimizer(reads, wrap, what, bad, device, monkeypatch):
     """One that reads goes on after the error, and has not cleared the gradients of the batch that raised."""
-    monkeypatch.setattr(calls, "_FAMILIAR", 1)
+    monkeypatch.setattr(cache, "_HOT", 1)
 
     def job(device):
         model = network()

@@ -8,16 +8,16 @@ import types
 import numpy as np
 import torch
 
-from keras_dml import torch_compat
+from keras_dml import engines, torch_compat
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")  # Of a torch module.
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
 _KERAS = ("keras", "keras_hub", "keras_dml")
 _STATELESS = (*_KERAS, "torch", "contextlib", "functools")
 # Their code is not followed, so a call into them must be harmless by these lists.
-_LIBRARIES = {*_KERAS, "torch", "torch_directml", "numpy", "optree", "ml_dtypes", "absl"}
+_LIBRARIES = {*_KERAS, "torch", *engines.LIBRARIES, "numpy", "optree", "ml_dtypes", "absl"}
 _LIBRARIES |= {"typing_extensions", *sys.stdlib_module_names} - {"__main__"}
-_LIBRARIES |= {"filelock", "platformdirs"}  # The check of a driver calls them, inside the first steps.
+_LIBRARIES |= {"platformdirs"}  # The check of a driver calls it, inside the first steps.
 _HARMLESS = re.compile(
     r"(keras|keras_hub|keras_dml|torch|numpy|optree|builtins|math|cmath|_?operator|itertools|_?functools"
     r"|_?collections|contextlib|typing|copy|dataclasses|enum|_?abc|numbers|re|argparse|types|array"

@@ -119,6 +119,7 @@ FORMULAS: dict[Op, Callable[..., Scalar]] = {
     Op.WHERE: lambda condition, a, b: a.where(condition.op("ne", 0), b),
     Op.ISNAN: lambda x: _flag(_is_nan(x)),
     Op.ISINF: lambda x: _flag(_magnitude(x).op("eq", _INFINITY)),
+    Op.SIGNBIT: lambda x: x.cast("bitcast", I32).op("lshr", 31),
     Op.NEG: lambda x: x * _minus_one(x) + 0,  # As the primitive, it is 0 - x. The kernel for -x is a product.
     Op.SGN: lambda x: (_flag(x.op("gt", 0)) - _flag(x.op("lt", 0))).cast("sitofp", FLOAT),
     Op.EXP: _exp,

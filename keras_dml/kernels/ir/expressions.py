@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, Source, make, walk
 
-_TO_INTEGER = {Op.EQ, Op.GT, Op.GE, Op.LT, Op.LE, Op.ISNAN, Op.ISINF, Op.TO_INTEGER, Op.HALVES_TO_WORD}
+_TO_INTEGER = {Op.EQ, Op.GT, Op.GE, Op.LT, Op.LE, Op.ISNAN, Op.ISINF, Op.SIGNBIT, Op.TO_INTEGER, Op.HALVES_TO_WORD}
 _TO_FLOAT = {Op.TO_FLOAT, Op.HALF_OF}
 _REDUCING = {combine: op for op, combine in REDUCTIONS.items()}
 

@@ -59,6 +59,7 @@ class Op(str, enum.Enum):
     LE = "le"
     ISNAN = "isnan"
     ISINF = "isinf"
+    SIGNBIT = "signbit"
     WHERE = "where"
     LOGICAL_AND = "logical_and"
     LOGICAL_OR = "logical_or"

@@ -13,6 +13,7 @@ import torch
 
 import keras_dml
 from keras_dml.compiler.record.recording import record
+from keras_dml.d3d12.queues import Ticket
 from keras_dml.engines.base import LOCK
 from keras_dml.executors.command_list import schedule
 from keras_dml.executors.tiers import COMMAND_LIST
@@ -180,7 +181,7 @@ def held(device):
     for _ in range(2):
         gc.collect()
         with LOCK, native.raw_mode():
-            queue.submit([], queues.Ticket())
+            queue.submit([], Ticket())
         keras_dml.synchronize()
     ours = len(queue._owned) + len(queue._retiring), len(queues.compiler_of(queue)._compiled)
     return len(gc.get_objects()), (*ours, keras_dml.memory_stats()["allocated"])

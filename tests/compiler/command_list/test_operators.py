@@ -49,6 +49,7 @@ CASES = {
         relu_gradient(x.flip(0), x.relu()),
         x - x.flip(1),
         x / 41,
+        x.signbit(),
         elementwise.overflowing(x.half()),
         F.layer_norm(x[1], (5,)),
     ],

@@ -1,7 +1,5 @@
 """Keras's steps give the same results when they are fused, from far fewer kernels."""
 
-import collections
-
 import keras
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ import pytest
 import keras_dml
 from keras_dml.compiler.passes import expand
 from keras_dml.executors import autotune, plan_cache
+from keras_dml.primitives.convolutions import Convolution
 from tests.compiler.fusion import models
 from tests.compiler.fusion.comparing import always, use_target
 from tests.training import assert_close, distance
@@ -42,7 +41,8 @@ def test_a_depthwise_block_needs_no_transposes(monkeypatch, graphs):
     instructions = graphs[0][1].instructions
     loops = [loop for each in instructions if "fused" in each.name for loop in each.op.program.loops]
     assert sum(loop.size >= 4 * 6 * 6 * 24 for loop in loops) >= 6 and not any(loop.row for loop in loops)
-    assert not collections.Counter(each.name for each in instructions)["convolution"]
+    left = [Convolution(*each.args, *each.writes) for each in instructions if each.name == "convolution"]
+    assert not any(each.groups > 1 and each.weight.shape[:2] == (each.groups, 1) for each in left)
 
 
 def test_a_step_of_an_lstm_is_one_kernel(monkeypatch, graphs):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from keras import layers
 
 import keras_dml
+from keras_dml.ops import rounding
 from tests.training import fit, on
 from tests.workloads import under_policy
 
@@ -26,7 +27,10 @@ def test_a_backward_pass_keeps_every_other_float16_value(device):
     values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.float16)
     x = torch.ones_like(values, device=device).requires_grad_()
     (grad,) = torch.autograd.grad(x * x.detach(), x, values.to(device))
-    expected = torch.where(values.abs() == 65504, values * torch.inf, values)
+    is_native = rounding.arithmetic_rounds(
+        device
+    )  # If not, the product is made in float32, where 65504 is no overflow.
+    expected = torch.where((values.abs() == 65504) & is_native, values * torch.inf, values)
     torch.testing.assert_close(grad.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
