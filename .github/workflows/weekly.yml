@@ -25,11 +25,17 @@ jobs:
             keras: "3.16"
             strict: 0
             tests: tests/ops tests/upstream/test_opinfo.py
+          - name: The layers and optimizers, fused
+            keras: "3.16"
+            strict: 1
+            executor: fused
+            tests: tests/keras_patches/layers tests/keras_patches/optimizers
           - name: Keras's own tests
             keras: "3.15" # The newest that is published with them.
             strict: 0 # They expect the CPU's rounding.
             tests: tests/upstream/test_keras_suite.py
     env:
+      KERAS_DML_EXECUTOR: ${{ matrix.executor || 'command-list' }}
       OMP_NUM_THREADS: 1
       REQUIRE_KERAS_TESTS: 1
       SOFTDML_STRICT: ${{ matrix.strict }}
