@@ -6,7 +6,7 @@ from keras_dml.compiler import evaluation
 from keras_dml.compiler.verifier import verify
 from keras_dml.d3d12.descriptions import DATA_TYPES, Layout, Operator
 from keras_dml.executors import tiers
-from keras_dml.executors.command_list.schedule import Access, Launch, Schedule
+from keras_dml.executors.command_list.schedule import BlockRange, Launch, Schedule
 from keras_dml.runtime import queues
 from keras_dml.tensors import constants, memory
 
@@ -28,7 +28,7 @@ def groups_with_poison(schedule, groups=Schedule.barrier_groups):
     for group in groups(schedule):
         fresh = {x.block: None for launch in group for x in launch.writes if not x.block.home and x.block not in born}
         born.update(fresh)
-        poisoning = [Launch(kernels[fills[x.size]], [], [Access(x, x.size)], None, ("poison", [])) for x in fresh]
+        poisoning = [Launch(kernels[fills[x.size]], [], [BlockRange(x, x.size)], None, ("poison", [])) for x in fresh]
         result += [poisoning, group] if fresh else [group]
     return result
 

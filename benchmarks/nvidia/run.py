@@ -25,12 +25,12 @@ def driver_library() -> str:
     return found[1]
 
 
-def cuda_engine() -> build.Engine:
+def cuda_engine() -> build.CommandRunner:
     driver = driver_library()
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     if not (toolkit / "include/cuda.h").is_file():
         raise RuntimeError(f"There is no CUDA toolkit in {toolkit}. Set CUDA_HOME to one.")
-    return build.Engine(Path(__file__).with_name("engine_cuda.c"), "ptx", (f"-I{toolkit / 'include'}", driver))
+    return build.CommandRunner(Path(__file__).with_name("engine_cuda.c"), "ptx", (f"-I{toolkit / 'include'}", driver))
 
 
 def main(command: list[str]) -> None:

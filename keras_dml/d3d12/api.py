@@ -37,7 +37,7 @@ class Device(IntEnum):
     CreateQueryHeap = 39
 
 
-class Queue(IntEnum):
+class CommandQueue(IntEnum):
     GetDevice = 7
     ExecuteCommandLists = 10
     Signal = 14

@@ -43,8 +43,8 @@ class Dispatch(NamedTuple):
     temporary: Region | None = None
 
 
-Wave = Sequence[Dispatch]  # They need no barrier between them.
-Submission = Sequence[Wave]
+BarrierGroup = Sequence[Dispatch]  # They need no barrier between them.
+Submission = Sequence[BarrierGroup]
 Pauses = Mapping[int, Callable[[], None]]  # What to call once this many dispatches, which end a submission, are queued.
 
 
@@ -59,7 +59,7 @@ class Commands:
         self._queue = queue
         self._ticket = Ticket()
         d3d = queue.d3d
-        self.dispatches = [each for waves in submissions for wave in waves for each in wave]
+        self.dispatches = [each for groups in submissions for group in groups for each in group]
         starts = list(itertools.accumulate((each.kernel.descriptors for each in self.dispatches), initial=0))
         desc = (c_uint32 * 4)(0, starts[-1] or 1, 1, 0)  # Views of buffers, visible to shaders.
         self._heap = queue.create(d3d, api.Device.CreateDescriptorHeap, desc, api.ID3D12DescriptorHeap)
@@ -73,20 +73,20 @@ class Commands:
         self._rebound: dict[int, tuple[Dispatch, list[com.Object]]] = {}
         self._timestamps = Timestamps(queue, len(self.dispatches)) if timed else None
         numbers = itertools.count()
-        self._lists = [self._record(waves, numbers) for waves in submissions]
-        self._starts = list(itertools.accumulate((sum(map(len, waves)) for waves in submissions), initial=0))
+        self._lists = [self._record(groups, numbers) for groups in submissions]
+        self._starts = list(itertools.accumulate((sum(map(len, groups)) for groups in submissions), initial=0))
         for kernel in {each.kernel for each in self.dispatches}:
             kernel.check()
 
-    def _record(self, waves: Submission, numbers: "itertools.count[int]") -> com.Object:
+    def _record(self, groups: Submission, numbers: "itertools.count[int]") -> com.Object:
         queue = self._queue
         timestamps = self._timestamps
         arguments = (0, queue.list_type, self._allocator, None, api.ID3D12GraphicsCommandList)
         commands = queue.create(queue.d3d, api.Device.CreateCommandList, *arguments)
         commands.call(api.List.SetDescriptorHeaps, 1, byref(c_void_p(self._heap.address)))
         barrier = com.method(commands.address, api.List.ResourceBarrier, 2)
-        for wave in waves:
-            for each, number in zip(wave, numbers, strict=False):
+        for group in groups:
+            for each, number in zip(group, numbers, strict=False):
                 if timestamps:
                     timestamps.start(commands, number)
                 each.kernel.record(commands, self._places[number], each)

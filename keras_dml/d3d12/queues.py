@@ -41,12 +41,12 @@ class Queue:
         self._owned: dict[weakref.ref, int] = {}
         self._dead: list[weakref.ref] = []
         self._retiring: collections.deque[tuple[int, int]] = collections.deque()
-        self.d3d = self.queue.create(api.Queue.GetDevice, api.ID3D12Device)
-        self.list_type = self.queue.structure(api.Queue.GetDesc, api.QueueDesc).kind
+        self.d3d = self.queue.create(api.CommandQueue.GetDevice, api.ID3D12Device)
+        self.list_type = self.queue.structure(api.CommandQueue.GetDesc, api.QueueDesc).kind
         self._fence = self.d3d.create(api.Device.CreateFence, 0, 0, api.ID3D12Fence)
         self._completed = com.method(self._fence.address, api.Fence.GetCompletedValue, 0, c_uint64)
-        self._execute = com.method(self.queue.address, api.Queue.ExecuteCommandLists, 2, None, slow=True)
-        self._signal = com.method(self.queue.address, api.Queue.Signal, 2)
+        self._execute = com.method(self.queue.address, api.CommandQueue.ExecuteCommandLists, 2, None, slow=True)
+        self._signal = com.method(self.queue.address, api.CommandQueue.Signal, 2)
 
     def create(self, parent: com.Object, slot: int, *args: Any, slow: bool = False) -> com.Object:
         """A new object. It is released here, once it is garbage and the work submitted until then has run.

@@ -32,7 +32,7 @@ class Timestamps:
         commands.call(api.List.ResolveQueryData, self._queries, _TIMESTAMP, 0, self._count, self._results, 0)
 
     def read(self) -> list[float]:
-        self._queue.queue.check(api.Queue.GetTimestampFrequency, byref(frequency := c_uint64()))
+        self._queue.queue.check(api.CommandQueue.GetTimestampFrequency, byref(frequency := c_uint64()))
         self._results.check(api.Resource.Map, 0, None, byref(mapped := c_size_t()))
         ticks = (c_uint64 * self._count).from_address(mapped.value)[:]
         self._results.call(api.Resource.Unmap, 0, (c_size_t * 2)())

@@ -52,6 +52,8 @@ class _PlanWriter(pickle.Pickler):
 
 
 class _PlanReader(pickle.Unpickler):
+    """Reads such a plan, for the buffers of a new graph."""
+
     def __init__(self, data: bytes, known: list[object]) -> None:
         super().__init__(io.BytesIO(data))
         self._known = known

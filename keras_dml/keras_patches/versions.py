@@ -5,7 +5,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from keras_dml import patching, reporting
+from keras_dml import patching, reporting, torch_compat
 from keras_dml.engines.base import DeviceError
 
 SUPPORTED = [(3, minor) for minor in range(12, 17)]
@@ -67,7 +67,7 @@ def _provide(owner: ModuleType, source: str, names: str, why: str) -> None:
 def provide_dtensor() -> None:
     public = importlib.import_module("torch.distributed.tensor")
     why = "Keras 3.16 imports it; torch 2.4.1 hides it."
-    _provide(public, "torch.distributed._tensor", "DTensor Replicate Shard distribute_tensor", why)
+    _provide(public, torch_compat.DISTRIBUTED_TENSOR, "DTensor Replicate Shard distribute_tensor", why)
 
 
 def provide_masking() -> None:

@@ -25,11 +25,11 @@ class Geometry(NamedTuple):
     groups: int
 
     def lifted(self) -> "Geometry":
-        """With a leading axis of length 1."""
+        """The same with a leading axis of length 1."""
         return Geometry([1, *self.stride], [0, *self.padding], [1, *self.dilation], self.groups)
 
     def planar(self) -> "Geometry":
-        """Without the leading axis."""
+        """The same without the leading axis."""
         return Geometry(self.stride[1:], self.padding[1:], self.dilation[1:], self.groups)
 
     def reach(self, weight_shape: torch.Size) -> list[int]:

@@ -37,11 +37,11 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class _Thread(threading.local):
+class _DividingThread(threading.local):
     is_rough = False
 
 
-_thread = _Thread()
+_thread = _DividingThread()
 
 
 def rough(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

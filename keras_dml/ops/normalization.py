@@ -195,7 +195,7 @@ def _normalize_rows(rows: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _rows_gradient(grad: Tensor, unit: Tensor, scale: Tensor) -> Tensor:
-    """It may write over `unit`."""
+    """The gradient of standardizing rows. It may write over `unit`."""
     slope = (grad * unit).sum(1) * (-1 / grad.shape[1])
     return affine(_scaled_plus(unit, 0, slope, grad), 0, grad.mean(1), scale)
 

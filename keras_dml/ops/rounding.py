@@ -36,7 +36,7 @@ def arithmetic_rounds(device: torch.device) -> bool:
 
 
 def _gives(expected: Tensor, run: Callable[..., Any], operands: list[Tensor], device: torch.device) -> bool:
-    """For eight elements. DirectML has other shaders for those that are strided, or odd in number."""
+    """Whether a kernel gives these eight elements. DirectML has other shaders for strided or odd ones."""
     with native.raw_mode():
         sent = [constants.send(x, device) for x in operands]
         for shape, strides in (((8,), (1,)), ((7,), (1,)), ((2, 4), (1, 2))):

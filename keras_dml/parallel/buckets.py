@@ -80,7 +80,7 @@ def partition(sizes: Sequence[int]) -> Iterator[list[int]]:
 
 
 class Buckets:
-    """For gradients like these. They are made before a step is recorded, and serve all its replays."""
+    """Flat buffers for gradients like these. They are made before a step is recorded, and serve all its replays."""
 
     def __init__(self, like: Sequence[Tensor], name: str, purpose: str = GRADIENTS) -> None:
         self._shapes = [x.shape for x in like]

@@ -27,7 +27,7 @@ watched: dict[OpOverload, Runner] = {}  # What runs the primitives for which the
 
 
 class Tracer(Protocol):
-    """Hears of all that a thread does on the device while a step is recorded."""
+    """Is told of all that a thread does on the device while a step is recorded."""
 
     gradients: Any  # A `GradientLog`.
 
@@ -37,18 +37,18 @@ class Tracer(Protocol):
     def uploaded(self, tensor: Tensor) -> None: ...
     def drew(self, tensor: Tensor, draw: Any, before: bytes) -> None: ...
     def reading(self, tensor: Tensor) -> None: ...
-    def read_view(self, window: Any) -> Tensor: ...
+    def read_view(self, view: Any) -> Tensor: ...
     def checking(self, status: Tensor) -> None: ...
     def gate(self, device: torch.device) -> Tensor | None: ...
     def rebinding(self, tensor: Tensor, other: Tensor) -> None: ...
     def refuse(self, reason: str) -> None: ...
 
 
-class _Thread(threading.local):
+class _TracingThread(threading.local):
     tracer: Tracer | None = None
 
 
-thread = _Thread()
+thread = _TracingThread()
 
 
 def execute(op: OpOverload, args: tuple, kwargs: dict) -> Any:

@@ -29,7 +29,7 @@ _START_COMPILER = "import sys; sys.path += sys.argv[1:3]; from compiler.server i
 
 
 @dataclasses.dataclass(frozen=True)
-class Engine:
+class CommandRunner:
     """What runs the adapter's commands.
 
     Attributes:
@@ -59,13 +59,13 @@ def check_platform() -> None:
         )
 
 
-def cpu_engine() -> Engine:
+def cpu_engine() -> CommandRunner:
     """The package's own engine. Machines of one x86-64 level get the same code, and so can share a cache."""
     try:
         features = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         features = set()
-    return Engine(NATIVE / "engine_cpu.c", "x86-64-v3" if features >= _V3_FEATURES else "x86-64")
+    return CommandRunner(NATIVE / "engine_cpu.c", "x86-64-v3" if features >= _V3_FEATURES else "x86-64")
 
 
 def cache_folder() -> Path:
@@ -75,7 +75,7 @@ def cache_folder() -> Path:
     return Path(base if os.path.isabs(base) else os.path.abspath(os.path.expanduser("~/.cache"))) / "keras-dml"
 
 
-def prepare(engine: Engine | None = None) -> BuiltAdapter:
+def prepare(engine: CommandRunner | None = None) -> BuiltAdapter:
     """Builds the libraries around `engine` unless they are cached. Any number of processes may do so at once."""
     settings.check()
     engine = engine or cpu_engine()
@@ -106,21 +106,21 @@ def prepare(engine: Engine | None = None) -> BuiltAdapter:
     return BuiltAdapter(folder, {"SOFTDML_SHADER_FOLDER": str(shaders), "SOFTDML_SHADER_COMMAND": "\n".join(command)})
 
 
-def library_folder_name(engine: Engine) -> str:
+def library_folder_name(engine: CommandRunner) -> str:
     return "adapter-" + digest([*NATIVE.rglob("*.*"), engine.source], *_FLAGS, *engine.flags, *platform.libc_ver())
 
 
-def shader_folder_name(engine: Engine, llvmlite_version: str) -> str:
+def shader_folder_name(engine: CommandRunner, llvmlite_version: str) -> str:
     sources = [*HERE.glob("compiler/*.py"), *HERE.glob("compiler/*.ll")]
     return f"shaders-{engine.target}-{digest(sources, llvmlite_version)}"
 
 
-def direct3d_sources(engine: Engine, system: Path = NATIVE / "platform/linux.c") -> list[Path]:
+def direct3d_sources(engine: CommandRunner, system: Path = NATIVE / "platform/linux.c") -> list[Path]:
     """The C files of the Direct3D library. `system` defines the functions of platform.h."""
     return [*sorted(NATIVE.glob("d3d12/*.c")), engine.source, system]
 
 
-def _linux_libraries(engine: Engine) -> dict[str, list[str | Path]]:
+def _linux_libraries(engine: CommandRunner) -> dict[str, list[str | Path]]:
     versions = ("-Xlinker", f"--version-script={NATIVE}/platform/exports.map")
     inputs: dict[str, list[str | Path]] = {
         "libdxcore.so": [NATIVE / "dxcore.c"],

@@ -73,6 +73,6 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 @contextlib.contextmanager
 def viewing(base: Tensor) -> Iterator[None]:
-    """In inference mode torch-directml makes a view of a normal tensor an inference tensor, which torch rejects."""
+    """A block for making views. In inference mode one of a normal tensor would be an inference tensor, and invalid."""
     with torch_compat.inference_mode(base.is_inference()), torch_compat.below_autograd():
         yield

@@ -11,7 +11,7 @@ from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.software.compiler import arithmetic, buffers, rewrites, threads
 from keras_dml.software.compiler.builder import Builder
 from keras_dml.software.compiler.container import read_bitcode
-from keras_dml.software.compiler.opcodes import Op
+from keras_dml.software.compiler.opcodes import DxilOp
 from keras_dml.software.compiler.translate import translate
 
 PAIR, CARRY = "{i32,i32}", "{i32,i1}"
@@ -50,33 +50,33 @@ def bits(number):
 @pytest.mark.parametrize(
     ("op", "result", "operands", "expected"),
     [
-        (Op.SATURATE, "float", [1.5], 1.0),
-        (Op.SATURATE, "float", [NAN], 0.0),
-        (Op.IS_NAN, "i1", [NAN], 1),
-        (Op.IS_INF, "i1", [INFINITY], 1),
-        (Op.IS_FINITE, "i1", [NAN], 0),
-        (Op.FRACTION, "float", [-1.25], 0.75),
-        (Op.RSQRT, "float", [4.0], 0.5),
-        (Op.ROUND_NEAREST_EVEN, "float", [2.5], 2.0),
-        (Op.FMAX, "float", [NAN, 2.0], 2.0),
-        (Op.DOT3, "float", [1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 32.0),
-        (Op.COUNT_BITS, "i32", ["i64 -1"], 64),
-        (Op.FIRST_BIT_LOW, "i32", [8], 3),
-        (Op.FIRST_BIT_HIGH, "i32", [8], 28),
-        (Op.FIRST_BIT_HIGH, "i32", [0], -1),
-        (Op.FIRST_BIT_SIGNED_HIGH, "i32", [-9], 28),
-        (Op.EXTRACT_BITS, "i32", [4, 4, 0x1F0], 15),
-        (Op.EXTRACT_SIGNED_BITS, "i32", [4, 4, 0x1E0], -2),
-        (Op.INSERT_BITS, "i32", [4, 8, 0x1A, 0xFFFF], 0xFAFF),
-        (Op.DOUBLE_TO_SINT32, "i32", ["double 1.0e20"], 2**31 - 1),
-        (Op.DOUBLE_TO_UINT32, "i32", ["double -1.0"], 0),
-        (Op.IMUL, PAIR, [-2, 3], (-1, -6)),
-        (Op.UMUL, PAIR, [-2, 3], (2, -6)),
-        (Op.UDIV, PAIR, [7, 2], (3, 1)),
-        (Op.UDIV, PAIR, [7, 0], (-1, -1)),
-        (Op.UADD_CARRY, CARRY, [-1, 2], (1, 1)),
-        (Op.USUB_BORROW, CARRY, [1, 2], (-1, 1)),
-        (Op.SPLIT_DOUBLE, PAIR, ["double 1.0"], (0, 0x3FF00000)),
+        (DxilOp.SATURATE, "float", [1.5], 1.0),
+        (DxilOp.SATURATE, "float", [NAN], 0.0),
+        (DxilOp.IS_NAN, "i1", [NAN], 1),
+        (DxilOp.IS_INF, "i1", [INFINITY], 1),
+        (DxilOp.IS_FINITE, "i1", [NAN], 0),
+        (DxilOp.FRACTION, "float", [-1.25], 0.75),
+        (DxilOp.RSQRT, "float", [4.0], 0.5),
+        (DxilOp.ROUND_NEAREST_EVEN, "float", [2.5], 2.0),
+        (DxilOp.FMAX, "float", [NAN, 2.0], 2.0),
+        (DxilOp.DOT3, "float", [1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 32.0),
+        (DxilOp.COUNT_BITS, "i32", ["i64 -1"], 64),
+        (DxilOp.FIRST_BIT_LOW, "i32", [8], 3),
+        (DxilOp.FIRST_BIT_HIGH, "i32", [8], 28),
+        (DxilOp.FIRST_BIT_HIGH, "i32", [0], -1),
+        (DxilOp.FIRST_BIT_SIGNED_HIGH, "i32", [-9], 28),
+        (DxilOp.EXTRACT_BITS, "i32", [4, 4, 0x1F0], 15),
+        (DxilOp.EXTRACT_SIGNED_BITS, "i32", [4, 4, 0x1E0], -2),
+        (DxilOp.INSERT_BITS, "i32", [4, 8, 0x1A, 0xFFFF], 0xFAFF),
+        (DxilOp.DOUBLE_TO_SINT32, "i32", ["double 1.0e20"], 2**31 - 1),
+        (DxilOp.DOUBLE_TO_UINT32, "i32", ["double -1.0"], 0),
+        (DxilOp.IMUL, PAIR, [-2, 3], (-1, -6)),
+        (DxilOp.UMUL, PAIR, [-2, 3], (2, -6)),
+        (DxilOp.UDIV, PAIR, [7, 2], (3, 1)),
+        (DxilOp.UDIV, PAIR, [7, 0], (-1, -1)),
+        (DxilOp.UADD_CARRY, CARRY, [-1, 2], (1, 1)),
+        (DxilOp.USUB_BORROW, CARRY, [1, 2], (-1, 1)),
+        (DxilOp.SPLIT_DOUBLE, PAIR, ["double 1.0"], (0, 0x3FF00000)),
     ],
 )
 def test_arithmetic(evaluate, op, result, operands, expected):
@@ -98,7 +98,7 @@ def test_signed_division_never_traps(evaluate, left, right, expected):
 
 
 def test_every_opcode_has_one_translation():
-    assert sorted([*arithmetic.WRITERS, *buffers.LITERAL_OPERANDS, *threads.LITERAL_OPERANDS]) == sorted(Op)
+    assert sorted([*arithmetic.WRITERS, *buffers.LITERAL_OPERANDS, *threads.LITERAL_OPERANDS]) == sorted(DxilOp)
 
 
 def test_an_unknown_operation_is_named():

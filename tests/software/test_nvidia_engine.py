@@ -20,7 +20,7 @@ def test_the_engine_leaves_only_the_driver_to_link(toolchain, monkeypatch, tmp_p
     if not (INCLUDE / "cuda.h").exists():
         pytest.skip("needs the CUDA toolkit")
     monkeypatch.setenv("SOFTDML_CACHE", str(tmp_path))
-    adapter = build.prepare(build.Engine(ENGINE, "ptx", (f"-I{INCLUDE}", "-Werror")))
+    adapter = build.prepare(build.CommandRunner(ENGINE, "ptx", (f"-I{INCLUDE}", "-Werror")))
     undefined = subprocess.check_output(["nm", "-Du", adapter.folder / "libd3d12.so"], text=True).splitlines()
     names = [line.split()[1].split("@")[0] for line in undefined if line.split()[0] == "U"]
     assert "cuLaunchKernel" in names

@@ -16,7 +16,7 @@ from keras_dml.compiler.executable import Executable, Executor
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.gradients import GradientEffects, Owner, resolve
-from keras_dml.compiler.record.recording import Attempt, Output, Recording, add_outputs, distinct, fill
+from keras_dml.compiler.record.recording import Attempt, Recording, ResultSlot, add_outputs, distinct, fill
 from keras_dml.operands import Buffer, Operand, Role
 from keras_dml.primitives import movement
 from keras_dml.runtime import native
@@ -62,11 +62,11 @@ def finish(attempt: Attempt, lower: Executor, unseen: AbstractContextManager) ->
         upstream = [x.new_zeros(x.shape) for x in outputs]
     given = [tape.add_input(x) for x in upstream]
 
-    def differentiate() -> tuple[list[Output | None], list[Operand], bool]:
+    def differentiate() -> tuple[list[ResultSlot | None], list[Operand], bool]:
         with unseen:
             grads = torch.autograd.grad(outputs, leaves, upstream, retain_graph=True, allow_unused=True)
         tensors = distinct(x for x in grads if x is not None)
-        places = {id(x): Output(place) for place, x in enumerate(tensors)}
+        places = {id(x): ResultSlot(place) for place, x in enumerate(tensors)}
         aliased, found = add_outputs(tape, tensors)
         return [places.get(id(x)) for x in grads], found, bool(aliased)
 
@@ -115,7 +115,7 @@ def _sources(instructions: Sequence[Instruction], results: Sequence[Operand]) ->
 
 
 def _parted(forward: Graph, backward: Graph, checks: list[Operand]) -> tuple[Graph, Graph, list[Buffer]] | str:
-    """Each as a graph of its own. Also the state that decides the results and that the call changes."""
+    """The two passes as graphs of their own, and the state that decides the results and that the call changes."""
     made = {x.buffer: None for each in forward.instructions for x in each.writes}
     used = {x: None for each in backward.instructions for x in each.buffers}
     changed = {x.buffer for each in backward.instructions for x in each.writes} - {x.buffer for x in checks}
@@ -179,6 +179,8 @@ class Differentiable:
 
 
 class _Node(torch.autograd.Function):
+    """A replayed call as one autograd node."""
+
     @staticmethod
     def forward(ctx: Any, call: Differentiable, again: Again, *given: Tensor) -> tuple:
         inputs = given[: len(call.saved_inputs)]
@@ -227,7 +229,7 @@ def _packed(x: Tensor) -> Tensor:
 
 
 class _Gate(torch.autograd.Function):
-    """While it is shut, no gradient goes on to the weights by way of an input."""
+    """An identity that, while it is shut, lets no gradient go on to the weights by way of an input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shut: list[bool]) -> Tensor:
@@ -240,7 +242,7 @@ class _Gate(torch.autograd.Function):
 
 
 def _by_running_again(ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    """For a second derivative, a batch of gradients, or only some results' gradients."""
+    """Differentiate an eager run: for a second derivative, a batch of gradients, or only some results' gradients."""
     call: Differentiable = ctx.call
     for sources, versions, grad in zip(call.sources, ctx.versions, grads, strict=True):
         if grad is not None and _versions(sources, ctx.inputs) != versions:

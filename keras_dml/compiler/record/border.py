@@ -11,7 +11,7 @@ from keras_dml.compiler.record.tape import Tape
 from keras_dml.operands import Buffer, Role
 from keras_dml.tensors.wrappers import OffsetView
 
-# A window's own attributes, and one that Keras's activations set and only its TensorFlow backend reads.
+# An offset view's own attributes, and one that Keras's activations set and only its TensorFlow backend reads.
 _UNSEEN = frozenset({"root", "fetch_root", "_keras_logits"})
 
 
@@ -38,7 +38,7 @@ def aliased(tape: Tape, tensors: Sequence[Tensor]) -> set[int]:
 def _overlap(views: Sequence[Tensor]) -> bool:
     """Whether any two views of one buffer have an element in common. The halves of a split do not.
 
-    A window comes back as a dense copy, so one that repeats an element counts too.
+    An offset view comes back as a dense copy, so one that repeats an element counts too.
     """
     if any(isinstance(x, OffsetView) and x.numel() > layout.span(x.shape, x.stride()) for x in views):
         return True

@@ -14,7 +14,7 @@ from keras_dml.runtime import native
 from keras_dml.tensors.autograd_graph import leaves_of, nodes_from
 
 Owner = Tensor | int  # A tensor, or the place of an argument.
-_grad: Any = vars(torch_compat.TensorBase)["grad"]  # Using it is not heard by a tracer.
+_grad: Any = vars(torch_compat.TensorBase)["grad"]  # Using it is not seen by a tracer.
 get_grad = _grad.__get__
 set_grad = _grad.__set__
 _REACHES_OUT = "its backward pass goes on into what was computed before it; compute that inside too"
@@ -36,21 +36,21 @@ def _set(x: Tensor, grad: Tensor | None = None) -> None:
 _WHY = "A recording must know which gradients a step uses."
 for _name in ("grad", "_grad"):
     patching.replace(Tensor, _name, property(_get, _set, _set), why=_WHY, group="recording")
-_hearing: set[object] = set()
+_open_blocks: set[object] = set()
 
 
 @contextlib.contextmanager
-def hearing_grad() -> Iterator[None]:
+def tracing_grad() -> Iterator[None]:
     """A block in which `grad` is a property of ours. At other times it is torch's, as `torch.compile` needs."""
     with LOCK:
-        _hearing.add(block := object())
+        _open_blocks.add(block := object())
         patching.apply("recording")
     try:
         yield
     finally:
         with LOCK:
-            _hearing.remove(block)
-            if not _hearing:
+            _open_blocks.remove(block)
+            if not _open_blocks:
                 patching.undo("recording")
 
 
@@ -78,7 +78,7 @@ class GradientEffects:
         return not self.needed or [get_grad(x) is None for x in resolve(self.needed, arguments)] == self.missing
 
     def begin(self, arguments: Sequence[Tensor]) -> None:
-        """Old gradients go first, or the executor would have to save them."""
+        """Make the changes that precede a replay. Old gradients go now, or the executor would have to save them."""
         for place in self.marked:
             arguments[place].requires_grad_()
         for x in resolve(self.cleared, arguments):
@@ -89,7 +89,9 @@ class GradientEffects:
             set_grad(arguments[owner] if isinstance(owner, int) else owner, outputs[place])
 
 
-class _Use(NamedTuple):
+class _GradUse(NamedTuple):
+    """A step's first use of a tensor's `grad`."""
+
     tensor: Tensor
     old: weakref.ref | None
     is_needed: bool
@@ -100,7 +102,7 @@ class GradientLog:
 
     def __init__(self, tape: Any) -> None:
         self._tape = weakref.proxy(tape)  # A cycle would keep the step's state alive until the next collection.
-        self._uses: dict[int, _Use] = {}
+        self._uses: dict[int, _GradUse] = {}
         self._replaced: set[int] = set()
         self._first_node = torch_compat.next_node_number()
         self._spent: set[int] = set()  # The nodes whose saved tensors a backward pass has freed.
@@ -118,19 +120,19 @@ class GradientLog:
             return self._tape.refuse("it uses the grad of a tensor that is no leaf")
         if id(x) not in self._uses:
             old = get_grad(x)
-            self._uses[id(x)] = _Use(x, None if old is None else weakref.ref(old), not replaces)
+            self._uses[id(x)] = _GradUse(x, None if old is None else weakref.ref(old), not replaces)
         if replaces:
             self._check_old(self._uses[id(x)])
             self._replaced.add(id(x))
 
-    def _check_old(self, use: _Use) -> None:
-        """Which tensor is the gradient differs from step to step, and a recording would go on using this one."""
+    def _check_old(self, use: _GradUse) -> None:
+        """Refuse a step that touches an old gradient: that is another tensor in each step."""
         old: Any = use.old and use.old()
         if old is not None and self._tape.has_touched(old):
             self._tape.refuse(_OLD_GRADIENTS)
 
     def backward(self, roots: Sequence[Tensor], frees: bool, accumulates: bool) -> bool:
-        """Hear of a backward pass. Returns whether it may add to a gradient that the step has not cleared."""
+        """Note a backward pass. Returns whether it may add to a gradient that the step has not cleared."""
         self._frees = frees
         if self.is_over:
             return False

@@ -21,10 +21,10 @@ from keras_dml.compiler.record.gradients import (
     GradientEffects,
     Owner,
     get_grad,
-    hearing_grad,
     owners_of,
     resolve,
     set_grad,
+    tracing_grad,
 )
 from keras_dml.compiler.record.tape import WRITES_AN_ARGUMENT, Tape
 from keras_dml.compiler.verifier import InvalidGraph
@@ -38,14 +38,14 @@ Step = Callable[[Sequence[Tensor]], list[Any]]
 KEEPS_A_TENSOR = "it keeps a tensor from one step to the next outside of a Keras variable"
 
 
-class Output(NamedTuple):
+class ResultSlot(NamedTuple):
     """Stands for a tensor among a step's results. A tensor that is returned twice has one place."""
 
     place: int
 
 
 def fill(template: Sequence[Any], outputs: Sequence[Tensor]) -> list[Any]:
-    return [outputs[x.place] if type(x) is Output else x for x in template]
+    return [outputs[x.place] if type(x) is ResultSlot else x for x in template]
 
 
 @dataclasses.dataclass
@@ -68,9 +68,9 @@ class Recording:
         return self.state.holds
 
     def accepts(self, arguments: Sequence[Tensor]) -> bool:
-        """A window is read before the step begins, so it must not be a view of what the step changes."""
-        windows = [x for x in arguments if isinstance(x, OffsetView)] if self.written else ()
-        return self.gradients.hold(arguments) and not (windows and self._writes_to(windows))
+        """Whether it can serve these. An offset view is read first, so it must not view what the step changes."""
+        views = [x for x in arguments if isinstance(x, OffsetView)] if self.written else ()
+        return self.gradients.hold(arguments) and not (views and self._writes_to(views))
 
     def _writes_to(self, tensors: Iterable[Tensor]) -> bool:
         try:
@@ -80,7 +80,7 @@ class Recording:
 
     @functools.cached_property
     def _written_regions(self) -> set[Region]:
-        """They stay where they are for as long as it `holds`."""
+        """The memory that it changes, which stays where it is for as long as the recording `holds`."""
         return set(map(sharing.region, self.written))
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Any]:
@@ -117,7 +117,7 @@ class Attempt:
 
     def returning(self, count: int, **changes: Any) -> "Attempt":
         """The same, with the first outputs of its graph as its results."""
-        return dataclasses.replace(self, template=[*map(Output, range(count))], **changes)
+        return dataclasses.replace(self, template=[*map(ResultSlot, range(count))], **changes)
 
     def finish(self, lower: Executor) -> Recording | str:
         """The recording, or why there can be none."""
@@ -145,7 +145,7 @@ class Attempt:
 
 
 def _host_generators(user_code: bool) -> tuple:
-    """Their state. Other threads change it too, so NumPy's, which Keras leaves alone, counts only for user code."""
+    """The state of the host's generators. NumPy's, which other threads change too, counts only for user code."""
     state: Any = np.random.get_state()
     return random.getstate(), user_code and (state[1].tobytes(), state[2:])
 
@@ -162,7 +162,7 @@ def record(
     given = [tape.add_input(x) for x in inputs]
     versions = {id(x): torch_compat.version_of(x) for x in (*inputs, *known)}
     required = [x.requires_grad for x in inputs]
-    with hearing_grad():
+    with tracing_grad():
         results = tracing.traced(tape, lambda: step(inputs))
     tape.gradients.is_over = True
     if _host_generators(user_code) != generators:
@@ -201,7 +201,7 @@ def record(
     return Attempt(
         inputs,
         results,
-        [Output(places[id(x)]) if isinstance(x, Tensor) else x for x in results],
+        [ResultSlot(places[id(x)]) if isinstance(x, Tensor) else x for x in results],
         returned,
         any(place < len(returned) for place in aliased),
         tape,
@@ -216,7 +216,7 @@ def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def add_outputs(tape: Tape, tensors: Sequence[Tensor]) -> tuple[set[int], list[Operand]]:
-    """The places of those that are `aliased`, and the operands of all. Call it while the tape listens."""
+    """The places of those that are `aliased`, and the operands of all. Call it under the tape."""
     if not all(native.is_dml(x) and x.dtype in dtypes.HELD and x.numel() for x in tensors):
         tape.refuse("it returns a tensor that is empty, or whose data is not on the adapter")
     if tape.refusal:

@@ -51,6 +51,8 @@ def finish(attempt: Attempt, lower: Executor) -> Spent | str:
 
 
 class _Freed(torch.autograd.Function):
+    """An autograd node whose backward pass raises."""
+
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], *leaves: Tensor) -> tuple[Tensor, ...]:
         return tuple(results)

@@ -27,7 +27,7 @@ WRITES_AN_ARGUMENT = "it writes to one of its arguments"
 
 
 class Tape:
-    """A `native.Tracer`. It keeps no tensor of the step alive, so recording takes no more memory than running."""
+    """The tracer that writes a graph. It keeps no tensor alive, so recording takes no more memory than running."""
 
     def __init__(self, is_gated: bool = False) -> None:
         self.instructions: list[Instruction] = []
@@ -44,7 +44,9 @@ class Tape:
         self._state: dict[Buffer, weakref.ref] = {}
         self.versions: dict[int, int] = {}  # By its id, the version at which a tensor of the state was first used.
         self._arguments: set[int] = set()
-        self._windows: dict[Buffer, tuple[Tensor, int]] = {}  # For an argument's root: its stretch, and where that is.
+        self._stretches: dict[
+            Buffer, tuple[Tensor, int]
+        ] = {}  # For an argument's root: its stretch, and where that is.
         self._written: set[Buffer] = set()
         self._varying: set[Buffer] = set()  # Whatever may hold other values in the next step.
 
@@ -56,10 +58,8 @@ class Tape:
         self.refuse(f"{reason} ({frame.f_code.co_filename}:{frame.f_lineno})" if frame else reason)
 
     def _bind(self, tensor: Tensor, buffer: Buffer) -> None:
-        # The callback runs no Python, which would swallow a Ctrl-C.
-        key = id(tensor)
-        buffers = self._buffers
-        buffers[key] = (weakref.ref(tensor, functools.partial(buffers.pop, key)), buffer)
+        forget = functools.partial(self._buffers.pop, id(tensor))  # It runs no Python, which would swallow a Ctrl-C.
+        self._buffers[id(tensor)] = (weakref.ref(tensor, forget), buffer)
 
     def _new(self, tensor: Tensor, role: Role, held: Tensor | None = None) -> Operand:
         shape = tuple(tensor.shape)
@@ -71,7 +71,7 @@ class Tape:
         return Operand(buffer, shape, strides)
 
     def operand(self, tensor: Tensor) -> Operand:
-        """A tensor that was not made during the step is state, or a constant."""
+        """A tensor's operand. One that was not made during the step is state, or a constant."""
         if known := self._buffers.get(id(tensor)):
             return Operand(known[1], tuple(tensor.shape), tensor.stride())
         operand = self._new(tensor, Role.CONSTANT if constants.is_constant(tensor) else Role.STATE, _alias(tensor))
@@ -81,35 +81,35 @@ class Tape:
         return operand
 
     def add_input(self, tensor: Tensor) -> Operand:
-        """A window's input is its stretch, so that one recording serves every offset."""
+        """Make an argument an input. That of an offset view is its stretch, so one recording serves every offset."""
         self._arguments.add(id(tensor))
         if not isinstance(tensor, OffsetView):
             return self._new(tensor, Role.INPUT)
         stretch = tensor.stretch()
-        self._windows[self._new(tensor.root, Role.INPUT).buffer] = stretch, tensor.storage_offset()
+        self._stretches[self._new(tensor.root, Role.INPUT).buffer] = stretch, tensor.storage_offset()
         return self._new(stretch, Role.INPUT)
 
-    def read_view(self, window: OffsetView) -> Tensor:
-        """A view of an argument is recorded as a read of that one's stretch. The step gets the present values."""
-        stretch, start = self._windows.get(self.operand(window.root).buffer, (None, 0))
-        offset = window.storage_offset() - start
-        if stretch is None or not 0 <= offset <= len(stretch) - layout.span(window.shape, window.stride()):
-            return window.copy_out()
-        recorded = memory.read(stretch, window.shape, window.stride(), offset)
+    def read_view(self, view: OffsetView) -> Tensor:
+        """An offset view's present values. For a view of an argument, a read of that one's stretch is recorded."""
+        stretch, start = self._stretches.get(self.operand(view.root).buffer, (None, 0))
+        offset = view.storage_offset() - start
+        if stretch is None or not 0 <= offset <= len(stretch) - layout.span(view.shape, view.stride()):
+            return view.copy_out()
+        recorded = memory.read(stretch, view.shape, view.stride(), offset)
         with native.unrecorded():
-            values = window.copy_out()
+            values = view.copy_out()
         self.on_view(values, recorded)
         return values
 
     def add_output(self, tensor: Tensor) -> Operand:
-        """Call it while listening: a result that is not the step's own is copied."""
+        """A result's operand. Call it under the tape, as a result that is not the step's own is copied."""
         tensor = wrappers.plain(tracing.unwrapped(tensor))
         operand = self.operand(tensor)
         is_own = operand.buffer in self._written and operand.buffer.role is Role.TEMPORARY
         return operand if is_own else self.operand(memory.clone(tensor))
 
     def has_touched(self, tensor: Tensor) -> bool:
-        return id(vars(tensor).get("root", tensor)) in self._buffers  # A window is read and written through its root.
+        return id(vars(tensor).get("root", tensor)) in self._buffers  # An offset view is used through its root.
 
     def has_written(self, buffer: Buffer) -> bool:
         return buffer in self._written
@@ -119,7 +119,7 @@ class Tape:
         return [reference() for buffer, reference in self._state.items() if not written or buffer in self._written]
 
     def tensors_of(self, buffers: Iterable[Buffer]) -> list[Any]:
-        """Of those that are state."""
+        """The tensors of those buffers that are state."""
         return [self._state[x]() for x in buffers if x in self._state]
 
     def checking(self, status: Tensor) -> None:
@@ -209,7 +209,7 @@ class Tape:
         return target
 
     def _append(self, instruction: Instruction) -> None:
-        if self._windows and not self._windows.keys().isdisjoint(instruction.buffers):
+        if self._stretches and not self._stretches.keys().isdisjoint(instruction.buffers):
             self.refuse(f"{WRITES_AN_ARGUMENT}, or reads past its ends")
         self._require_data(instruction.reads)
         self.instructions.append(instruction)
@@ -224,14 +224,14 @@ class Tape:
                 self._append(Instruction(movement.empty, (), (buffer.flat,)))
 
     def uploaded(self, tensor: Tensor) -> None:
-        """What comes from the host is a constant, but the step may go on to write over it."""
+        """Record an upload as a copy of a constant, since the step may go on to write over it."""
         with native.unrecorded():
             kept = memory.clone(tensor)
         self._new(kept, Role.CONSTANT, kept)
         memory.copy(tensor, kept)
 
     def drew(self, tensor: Tensor, draw: draws.Draw, before: bytes) -> None:
-        """Activation checkpointing winds the generator back, to repeat a draw."""
+        """Make a random draw an input. Activation checkpointing winds the generator back, to repeat one."""
         if earlier := self._drawn.get(key := (before, repr(draw))):
             return self._bind(tensor, earlier)
         self.require_generator(before)
@@ -244,7 +244,7 @@ class Tape:
             self.refuse("it seeds or rewinds torch's generator, or another thread draws from it")
 
     def rebinding(self, tensor: Tensor, other: Tensor) -> None:
-        """Many of torch's operators make an empty result and resize it. A replay could not do that to state."""
+        """Follow a tensor to another buffer, as when an operator resizes its result. State cannot be followed."""
         if self.outlives(tensor):
             self._refuse_here("it resizes, reshapes or rebinds a tensor that outlives it")
         self._bind(tensor, self.operand(other).buffer)

@@ -1,4 +1,4 @@
-"""Lets a tracer hear of every native kernel that a thread runs, and of every view that it makes.
+"""Tells a tracer of every native kernel that a thread runs, and of every view that it makes.
 
 DirectML tensors have no storage to identify them by, so a view's base can only be known by seeing it made.
 """
@@ -119,7 +119,7 @@ _HOOKS = torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
 def traced(tracer: native.Tracer, work: Callable[[], Result]) -> Result:
-    """Run `work` while a tracer listens. A Ctrl-C may come between any two steps, and leaves none of this on."""
+    """Run `work` under a tracer. A Ctrl-C may come between any two steps, and leaves none of this on."""
     modes = torch_compat.dispatch_mode_count()
     had_hooks = torch_compat.has_saved_tensor_hooks()
     try:
@@ -151,7 +151,7 @@ def without_hooks(reason: str) -> Iterator[None]:
 
 
 def unwrapped(x: Any) -> Any:
-    """The plain tensor, for one that was detached while listening."""
+    """The plain tensor, for one that was detached under a tracer."""
     return x.root if isinstance(x, _Traceable) else x
 
 
@@ -169,5 +169,5 @@ def run_untraced(op: OpOverload, args: tuple, kwargs: dict) -> Any:
 def is_busy() -> bool:
     """Whether something else is watching or changing this thread's operators, which a replay would pass by."""
     watched = torch_compat.dispatch_mode_count() or torch_compat.function_mode_count() or torch.jit.is_tracing()
-    listened = native.thread.tracer or registry.observer or not torch_compat.allows_saved_tensor_hooks()
-    return bool(watched or listened or torch.is_anomaly_enabled() or torch.is_inference_mode_enabled())
+    is_traced = native.thread.tracer or registry.observer or not torch_compat.allows_saved_tensor_hooks()
+    return bool(watched or is_traced or torch.is_anomaly_enabled() or torch.is_inference_mode_enabled())

@@ -14,7 +14,7 @@ from keras_dml.d3d12.commands import Commands, Dispatch
 from keras_dml.engines.base import LOCK
 from keras_dml.executors.command_list import arena, packing, schedule
 from keras_dml.executors.command_list.lazy_outputs import LazyOutputs
-from keras_dml.executors.command_list.schedule import Access, Launch, Schedule
+from keras_dml.executors.command_list.schedule import BlockRange, Launch, Schedule
 from keras_dml.operands import Operand
 from keras_dml.runtime import native, queues, recovery
 from keras_dml.tensors import buffers
@@ -107,7 +107,7 @@ class _PlacedSchedule:
         self.left = {x: places[plan.blocks[x]][1] for x in plan.left}
         self.left_parts = {places[plan.blocks[x]][0] for x in plan.left}
 
-        def region(use: Access | None) -> Region | None:
+        def region(use: BlockRange | None) -> Region | None:
             return use and (use.block.home or places[use.block][1]).part(use.offset, use.size)
 
         def dispatch(launch: Launch) -> Dispatch:

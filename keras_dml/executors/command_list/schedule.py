@@ -36,7 +36,7 @@ class MemoryBlock:
     home: Region | None = None
 
 
-class Access(NamedTuple):
+class BlockRange(NamedTuple):
     """Some bytes of a block."""
 
     block: MemoryBlock
@@ -55,19 +55,19 @@ class Launch(NamedTuple):
     """One dispatch of a kernel, on blocks that have no addresses yet."""
 
     kernel: Kernel
-    inputs: Sequence[Access | None]
-    outputs: Sequence[Access]
-    temporary: Access | None
+    inputs: Sequence[BlockRange | None]
+    outputs: Sequence[BlockRange]
+    temporary: BlockRange | None
     label: tuple[str, Sequence[Operand]]  # Its name and operands, for a profile.
     multiplications: int = 0
     transfer: Transfer | None = None
 
     @property
-    def reads(self) -> list[Access]:
+    def reads(self) -> list[BlockRange]:
         return [use for use in self.inputs if use]
 
     @property
-    def writes(self) -> list[Access]:
+    def writes(self) -> list[BlockRange]:
         return [*self.outputs, self.temporary] if self.temporary else list(self.outputs)
 
     @property
@@ -137,7 +137,7 @@ class Schedule:
             call = calls[at]
             kernel = kernels[call.operator]
             self._overwrite(each, [x for x in each.buffers if last[x] == at])
-            temporary = Access(MemoryBlock(kernel.temporary), kernel.temporary) if kernel.temporary else None
+            temporary = BlockRange(MemoryBlock(kernel.temporary), kernel.temporary) if kernel.temporary else None
             uses = [self._use(x) if x else None for x in call.inputs], [self._use(x) for x in call.outputs]
             label = each.name, [*filter(None, call.inputs), *call.outputs]
             launches.append(Launch(kernel, *uses, temporary, label, call.multiplications))
@@ -150,7 +150,7 @@ class Schedule:
         views = [*each.args[0], *each.writes]
         count = len(each.args[0])
         spans = zip(views, op.spans, strict=True)
-        uses = [Access(self._block(x.buffer), directml.padded(size), offset) for x, (offset, size) in spans]
+        uses = [BlockRange(self._block(x.buffer), directml.padded(size), offset) for x, (offset, size) in spans]
         label = each.name, sorted(views, key=lambda x: -x.elements)
         return Launch(kernel, uses[:count], uses[count:], None, label, op.multiplications)
 
@@ -163,8 +163,8 @@ class Schedule:
             self.blocks[buffer] = block
         return self.blocks[buffer]
 
-    def _use(self, x: Operand) -> Access:
-        return Access(self._block(x.buffer), directml.describe(x).bytes)
+    def _use(self, x: Operand) -> BlockRange:
+        return BlockRange(self._block(x.buffer), directml.describe(x).bytes)
 
     def _overwrite(self, each: Instruction, dying: list[Buffer]) -> None:
         """Let an elementwise result take the place of an operand that dies here."""

@@ -20,7 +20,7 @@ _MAX_BYTES = 1 << 30
 
 
 def to_host(x: Any) -> Any:
-    """With the same strides, so that a broadcast takes no more than its own elements."""
+    """A tensor on the CPU with the same strides, so that a broadcast takes no more than its own elements."""
     if not isinstance(x, Tensor):
         return x
     return memory.fetch(_flat(x)).as_strided(x.shape, x.stride())
@@ -56,7 +56,7 @@ class Reference:
 
     @classmethod
     def of(cls, op: OpOverload, args: tuple, kwargs: dict) -> "Reference | None":
-        """None if the call is too large."""
+        """A call's reference, or None if the call is too large."""
         with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
             if sum(_flat(x).nbytes for x in fallback.tensors((args, kwargs))) <= _MAX_BYTES:
                 return cls(op, args, kwargs)

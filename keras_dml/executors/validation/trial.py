@@ -29,11 +29,11 @@ class Differs(Refused):
     """The candidate's results are not the reference's."""
 
 
-class _Thread(threading.local):
+class _TrialThread(threading.local):
     is_in_trial = False
 
 
-_thread = _Thread()
+_thread = _TrialThread()
 
 
 def is_in_trial() -> bool:

@@ -10,6 +10,7 @@ from keras import tree
 from keras.src.backend.common import masking
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.keras_patches import scopes
 from keras_dml.keras_patches.distribution import steps
 from keras_dml.keras_patches.models.parts import Parts
@@ -39,7 +40,7 @@ def leaving_no_trace(owner: object) -> Iterator[None]:
     """A block in which a layer, loss or metric runs on this worker alone, and keeps its state and random numbers."""
     parts = Parts(owner)
     losses = [(x._losses, list(x._losses)) for x in parts.of(keras.Layer)]
-    holders = [x._buffers for x in parts.of(torch.nn.Module)]
+    holders = [torch_compat.own_buffers(x) for x in parts.of(torch.nn.Module)]
     buffers = [(holder, name, x) for holder in holders for name, x in holder.items() if x is not None]
     step = steps.current()
     try:

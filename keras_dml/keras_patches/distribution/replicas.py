@@ -15,7 +15,7 @@ from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.parallel import buckets, job
 
 _SEED_STRIDE = 0x3C6EF35F  # Layers often have seeds 1, 2 and 3, so adding the rank would give them each other's masks.
-_BATCH_NORMS = (keras.layers.BatchNormalization, torch.nn.modules.batchnorm._BatchNorm)
+_BATCH_NORMS = (keras.layers.BatchNormalization, torch_compat.BatchNorm)
 
 
 def _seed(generator: keras.random.SeedGenerator) -> list[int]:
@@ -75,7 +75,8 @@ def _slots(model: keras.Model) -> list[_Slot]:
         is_norm = isinstance(module, _BATCH_NORMS)
         variables = getattr(module, "_non_trainable_variables", ())
         slots += [_Slot(vars(x), "_value", x.aggregation, False, is_norm) for x in variables]
-        slots += [_Slot(module._buffers, name, "none", True, is_norm) for name in module._buffers]
+        buffers = torch_compat.own_buffers(module)
+        slots += [_Slot(buffers, name, "none", True, is_norm) for name in buffers]
     return list({(id(slot.holder), slot.name): slot for slot in slots}.values())
 
 

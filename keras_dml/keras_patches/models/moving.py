@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import torch
 
+from keras_dml import torch_compat
 from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
@@ -65,7 +66,7 @@ def _renew_steps(model: keras.Model, adapter: torch.device) -> None:
     """Make the step functions anew. Recordings hold the old adapter's memory, and `torch.compile` needs the CPU."""
     for kind in ("train", "test", "predict"):
         function = getattr(model, f"{kind}_function", None)
-        made_by_keras = str(getattr(function, "__module__", "")).startswith(("keras.", "torch._dynamo"))
+        made_by_keras = str(getattr(function, "__module__", "")).startswith(("keras.", torch_compat.DYNAMO))
         if isinstance(function, StepFunction) or made_by_keras:
             with core.device_scope(str(adapter)):  # Steps that are made for an adapter also run on the CPU.
                 getattr(model, f"make_{kind}_function")(force=True)

@@ -7,6 +7,7 @@ import torch
 from keras.src.ops.node import Node
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.torch_patches import modules
 
 PARTS = (torch.nn.Module, keras.Optimizer, keras.Metric, keras.Loss, keras.Variable, keras.random.SeedGenerator)
@@ -52,7 +53,7 @@ class Parts:
         """The values of the variables, and the parameters and buffers of torch modules."""
         found = [variable._value for variable in self.of(keras.Variable)]
         for module in self.of(torch.nn.Module):
-            found += [*module._parameters.values(), *module._buffers.values()]
+            found += [*torch_compat.own_parameters(module).values(), *torch_compat.own_buffers(module).values()]
         return list({id(x): x for x in found if x is not None and not torch.nn.parameter.is_lazy(x)}.values())
 
     def copies(self, tensors: list[Tensor], device: torch.device) -> list[tuple[Tensor, Tensor]]:

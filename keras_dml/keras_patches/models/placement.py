@@ -13,7 +13,7 @@ import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.torch.layer import TorchLayer
 
-from keras_dml import patching, weak
+from keras_dml import patching, torch_compat, weak
 from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches import scopes, versions
 from keras_dml.keras_patches.fast_paths import core
@@ -68,14 +68,14 @@ def _is_choice(value: object) -> bool:
 def _apply(layer: keras.Layer, convert: modules.Convert, recurse: bool = True) -> Any:
     device = modules.destination(convert) if recurse and not global_state.get_global_attribute("moving") else None
     if device is None:
-        return torch.nn.Module._apply(layer, convert, recurse)
+        return torch_compat.convert_tensors(layer, convert, recurse)
     if device.type in ("cpu", DEVICE_TYPE):
         place(layer, device)
     else:
         for each in Parts(layer).of(keras.Layer):
             _homes.pop(each, None)
     with scopes.setting("moving", True):  # The layers inside have been dealt with.
-        return torch.nn.Module._apply(layer, convert, recurse)
+        return torch_compat.convert_tensors(layer, convert, recurse)
 
 
 replace(TorchLayer, "to", _to, why="It must take Keras's names for an adapter too.")

@@ -53,7 +53,7 @@ def _erf(x: Scalar) -> Scalar:
 
 
 def _tanh(x: Scalar) -> Scalar:
-    """A driver may divide two exponentials, which overflow, and cancel near zero."""
+    """tanh. A driver's may divide two exponentials, which overflow, and cancel near zero."""
     size = x.op("abs")
     return _with_sign(x.constant(1), x).where(size.op("gt", 10), x.where(size.op("lt", 2**-12), x.op("tanh")))
 
@@ -64,7 +64,7 @@ def _minus_one(like: Scalar) -> Scalar:
 
 
 def _round_to_half(x: Scalar) -> Scalar:
-    """To the nearest, and past 65504 to infinity. A driver may truncate a conversion, or drop a round trip."""
+    """The nearest float16, or infinity past 65504. A driver may truncate a conversion, or drop a round trip."""
     exponent = (x.cast("bitcast", I32) & _INFINITY).op("max", 127 - 14 << 23).op("min", 127 + 16 << 23)
     large = (exponent + (13 << 23)).cast("bitcast", FLOAT)  # Its last bit is worth as much as the result's.
     return _with_sign((x.op("abs") + large - large) * 2.0**112 * 2.0**-112, x)
@@ -86,7 +86,7 @@ def _angle(x: Scalar) -> Scalar:
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
-    """With the divisor's sign. Dividing by 0 or -1 may trap, and Vulkan has no remainder of a negative number."""
+    """a % b as in Python. Dividing by 0 or -1 may trap, and Vulkan has no remainder of a negative number."""
     divisor = b.constant(1).where((b + 1).op("below", 2), b)
     rest = a - a / divisor * divisor
     return (rest + b).where(rest.op("ne", 0) & rest.op("xor", b).op("lt", 0), rest)

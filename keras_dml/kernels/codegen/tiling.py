@@ -22,6 +22,8 @@ _UNROLLED = 256  # The multiplications in the innermost loop.
 
 
 class Writer(Protocol):
+    """What writes single nodes and stores."""
+
     def value(self, node: Node, args: list[Scalar]) -> Scalar: ...
 
     def store(self, view: int, place: Scalar, x: Scalar) -> None: ...
@@ -75,9 +77,8 @@ class _Side:
         self._terms = matmul.sizes.k
         self.size = matmul.sizes[1 + axis]
         self.length = matmul.tile[axis]
-        # Spare ones spread the banks.
         self.count = self.length // TILE
-        self._row = self.length + 4
+        self._row = self.length + 4  # Spare ones spread the banks.
         self._run = min(self.count, 4)
         self._lane = thread % TILE if axis else thread // TILE
         self.width = matmul.width if axis else 1

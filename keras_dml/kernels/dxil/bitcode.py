@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 Type = tuple  # Its record's code, and then what the record holds.
 VOID = (2,)
@@ -45,6 +44,8 @@ def structure(name: str, *members: Type) -> Type:
 
 @dataclasses.dataclass(eq=False)
 class Value:
+    """An LLVM value: a constant, a global, or an instruction's result."""
+
     type: Type
     name: str = ""
     number: int = -1
@@ -52,10 +53,14 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Block:
+    """A basic block."""
+
     number: int = -1
 
 
 class _Stream:
+    """A stream of bits, in records and nested blocks."""
+
     def __init__(self) -> None:
         self.data = bytearray(b"BC\xc0\xde")
         self._bits = 0
@@ -104,7 +109,7 @@ def _signed(number: int) -> int:
 
 
 class Module:
-    """An instruction is its result, its record's code, and its operands: numbers, values, blocks and types."""
+    """An LLVM module. An instruction is its result, its record's code, and numbers, values, blocks and types."""
 
     def __init__(self, triple: str, layout: str) -> None:
         self._triple = triple
@@ -113,7 +118,7 @@ class Module:
         self._constants: dict[tuple[Type, int | None], Value] = {}
         self._functions: dict[str, tuple[Value, int]] = {}
         self._variables: list[Value] = []
-        self.code: list[tuple[Value, int, list[Any]]] = []
+        self.code: list[tuple[Value, int, list[object]]] = []
         self.blocks: list[Block] = []
         self.main = self._declare("main", (_FUNCTION, VOID), 0)
         self.start(Block())
@@ -126,14 +131,14 @@ class Module:
         return self._variables[-1]
 
     def constant(self, type_: Type, bits: int | None = None) -> Value:
-        """With no bits it is undefined."""
+        """A constant. With no bits it is undefined."""
         return self._constants.setdefault((type_, bits), Value(type_))
 
     def start(self, block: Block) -> None:
         block.number = len(self.blocks)
         self.blocks.append(block)
 
-    def add(self, type_: Type, code: int, *operands: Any) -> Value:
+    def add(self, type_: Type, code: int, *operands: object) -> Value:
         self.code.append((result := Value(type_), code, list(operands)))
         return result
 
@@ -207,9 +212,9 @@ class Module:
 
     def _write_metadata(self, s: _Stream, metadata: dict[str, tuple]) -> None:
         """A node is a tuple of nodes, strings, values and None."""
-        numbers: dict[Any, int] = {}
+        numbers: dict[object, int] = {}
 
-        def visit(item: Any) -> int:
+        def visit(item: object) -> int:
             if item not in numbers:
                 if isinstance(item, tuple):
                     s.record(3, *[0 if part is None else visit(part) + 1 for part in item])
@@ -226,7 +231,7 @@ class Module:
                 s.record(10, number)
 
     def _write_code(self, s: _Stream, following: int) -> None:
-        def encode(operand: Any, code: int) -> int:
+        def encode(operand: object, code: int) -> int:
             if isinstance(operand, Value):
                 return _signed(following - operand.number) if code == PHI else following - operand.number
             return operand.number if isinstance(operand, Block) else self._types.get(operand, operand)

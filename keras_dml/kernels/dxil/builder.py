@@ -3,7 +3,7 @@
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keras_dml.d3d12 import Refused
 from keras_dml.kernels.dxil import bitcode, container
@@ -61,7 +61,7 @@ class Scalar:
         return shader.add(type_, bitcode.BINARY, *operands, _BINARY[name])
 
     def times_plus(self, factor: "Scalar", term: "Scalar") -> "Scalar":
-        """Of floats. A driver may round once or twice."""
+        """A multiply-add of floats. A driver may round once or twice."""
         return self.shader.call("tertiary.f32", 46, FLOAT, self.value, factor.value, term.value)
 
     def cast(self, name: str, type_: Type) -> "Scalar":
@@ -105,7 +105,7 @@ class Scalar:
 
 
 class Shader:
-    """View k is register uk. Outside a view, a load gives zero."""
+    """A shader that is being built. View k is register uk. Outside a view, a load gives zero."""
 
     def __init__(self, threads: int, views: Sequence[View]) -> None:
         self._module = (module := bitcode.Module("dxil-ms-dx", _LAYOUT))
@@ -122,20 +122,20 @@ class Shader:
         bits = int.from_bytes(struct.pack("<f", number), "little") if type_ == FLOAT else int(number)
         return Scalar(self, self._module.constant(type_, bits))
 
-    def add(self, type_: Type, code: int, *operands: Any) -> Scalar:
+    def add(self, type_: Type, code: int, *operands: object) -> Scalar:
         return Scalar(self, self._module.add(type_, code, *operands))
 
     def call(self, name: str, code: int, result: Type, *operands: Value | int, effects: str = "readnone") -> Scalar:
         return Scalar(self, self._module.call(f"dx.op.{name}", effects, result, *self._values(code, *operands)))
 
-    def _values(self, *items: Any) -> tuple:
+    def _values(self, *items: object) -> tuple:
         return tuple(self._module.constant(I32, x) if isinstance(x, int) else x for x in items)
 
     def group(self, axis: int) -> Scalar:
         return self.call("groupId.i32", 94, I32, axis)
 
     def thread(self) -> Scalar:
-        """Its number within its group."""
+        """The thread's number within its group."""
         return self.call("threadIdInGroup.i32", 95, I32, 0)
 
     def load(self, view: int, index: Scalar) -> Scalar:

@@ -3,37 +3,37 @@
 from .arithmetic import divide
 from .builder import BITS, FLOAT_SUFFIX, Builder, buffer_pointer
 from .metadata import ShaderBuffer, integer
-from .opcodes import BufferKind, Op
+from .opcodes import BufferKind, DxilOp
 
 # Each operation, and which of its operands must be known while it is written.
 LITERAL_OPERANDS = {
-    Op.BUFFER_LOAD: (),
-    Op.RAW_BUFFER_LOAD: (),
-    Op.BUFFER_STORE: (7,),
-    Op.RAW_BUFFER_STORE: (7,),
-    Op.GET_DIMENSIONS: (),
-    Op.ATOMIC_BINARY: (1,),
-    Op.ATOMIC_COMPARE_EXCHANGE: (),
+    DxilOp.BUFFER_LOAD: (),
+    DxilOp.RAW_BUFFER_LOAD: (),
+    DxilOp.BUFFER_STORE: (7,),
+    DxilOp.RAW_BUFFER_STORE: (7,),
+    DxilOp.GET_DIMENSIONS: (),
+    DxilOp.ATOMIC_BINARY: (1,),
+    DxilOp.ATOMIC_COMPARE_EXCHANGE: (),
 }
-READS = {Op.BUFFER_LOAD, Op.RAW_BUFFER_LOAD}
-WRITES = {Op.BUFFER_STORE, Op.RAW_BUFFER_STORE, Op.ATOMIC_BINARY, Op.ATOMIC_COMPARE_EXCHANGE}
+READS = {DxilOp.BUFFER_LOAD, DxilOp.RAW_BUFFER_LOAD}
+WRITES = {DxilOp.BUFFER_STORE, DxilOp.RAW_BUFFER_STORE, DxilOp.ATOMIC_BINARY, DxilOp.ATOMIC_COMPARE_EXCHANGE}
 _ATOMICS = ["add", "and", "or", "xor", "min", "max", "umin", "umax", "xchg"]
 
 
-def write(b: Builder, op: Op, result: str, operands: list[str], type_: str, buffer: ShaderBuffer) -> str:
+def write(b: Builder, op: DxilOp, result: str, operands: list[str], type_: str, buffer: ShaderBuffer) -> str:
     """Write the body of one operation on a buffer's components of `type_`."""
     handle, *a = operands
     access = Access(b, b.call("%view", "view", "%thread %t", handle), type_, buffer)
     if op in READS:
         return b.pack(result, [access.load(a[0], a[1], k) for k in range(4)])
-    if op in (Op.BUFFER_STORE, Op.RAW_BUFFER_STORE):
+    if op in (DxilOp.BUFFER_STORE, DxilOp.RAW_BUFFER_STORE):
         for k, value in enumerate(a[2:6]):
             if integer(a[6]) >> k & 1:
                 access.store(a[0], a[1], k, value)
         return "void"
-    if op == Op.GET_DIMENSIONS:
+    if op == DxilOp.GET_DIMENSIONS:
         return b.pack(result, [access.length()])
-    if op == Op.ATOMIC_BINARY:
+    if op == DxilOp.ATOMIC_BINARY:
         operation, index, offset, _, value = a
         pointer = access.address(index, offset, 0, "sink")
         return b.emit(type_, f"atomicrmw {_ATOMICS[integer(operation)]} {pointer}, {value} monotonic")

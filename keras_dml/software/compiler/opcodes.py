@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Op(IntEnum):
+class DxilOp(IntEnum):
     FABS = 6
     SATURATE = 7
     IS_NAN = 8

@@ -6,17 +6,17 @@ import re
 
 from .builder import BITS, Builder
 from .metadata import integer
-from .opcodes import SYNC_THREAD_GROUP, Op, ResourceClass
+from .opcodes import SYNC_THREAD_GROUP, DxilOp, ResourceClass
 
 # Each operation, and which of its operands must be known while it is written.
 LITERAL_OPERANDS = {
-    Op.CREATE_HANDLE: (0,),
-    Op.CBUFFER_LOAD_LEGACY: (),
-    Op.BARRIER: (0,),
-    Op.THREAD_ID: (0,),
-    Op.GROUP_ID: (0,),
-    Op.THREAD_ID_IN_GROUP: (0,),
-    Op.FLAT_THREAD_ID_IN_GROUP: (),
+    DxilOp.CREATE_HANDLE: (0,),
+    DxilOp.CBUFFER_LOAD_LEGACY: (),
+    DxilOp.BARRIER: (0,),
+    DxilOp.THREAD_ID: (0,),
+    DxilOp.GROUP_ID: (0,),
+    DxilOp.THREAD_ID_IN_GROUP: (0,),
+    DxilOp.FLAT_THREAD_ID_IN_GROUP: (),
 }
 
 _MAX_VIEWS = 32
@@ -65,19 +65,19 @@ class Traits:
         self.writes |= bits * writes
 
 
-def waits_for_group(op: Op, operands: list[str]) -> bool:
+def waits_for_group(op: DxilOp, operands: list[str]) -> bool:
     """Whether an operation is a barrier that waits for the whole group. Other barriers only order memory."""
-    return op == Op.BARRIER and bool(integer(operands[0]) & SYNC_THREAD_GROUP)
+    return op == DxilOp.BARRIER and bool(integer(operands[0]) & SYNC_THREAD_GROUP)
 
 
-def write(b: Builder, op: Op, result: str, a: list[str], type_: str, group_size: list[int]) -> str:
-    if op == Op.CREATE_HANDLE:
+def write(b: Builder, op: DxilOp, result: str, a: list[str], type_: str, group_size: list[int]) -> str:
+    if op == DxilOp.CREATE_HANDLE:
         if integer(a[0]) not in (ResourceClass.UAV, ResourceClass.CBUFFER):
             raise NotImplementedError(f"resource class {integer(a[0])}")
         return b.pack(result, [b.cast("inttoptr", a[2], "ptr")])
-    if op == Op.CBUFFER_LOAD_LEGACY:
+    if op == DxilOp.CBUFFER_LOAD_LEGACY:
         return b.pack(result, _constant_row(b, a[1], type_))
-    if op != Op.BARRIER:
+    if op != DxilOp.BARRIER:
         return _identifier(b, op, a, group_size)
     if waits_for_group(op, a):
         if b.ptx:
@@ -118,12 +118,12 @@ def _constant_row(b: Builder, row: str, type_: str) -> list[str]:
     return [b.emit(type_, f"load {type_}, {cell}, !invariant.load !{{}}") for cell in cells]
 
 
-def _identifier(b: Builder, op: Op, a: list[str], size: list[int]) -> str:
+def _identifier(b: Builder, op: DxilOp, a: list[str], size: list[int]) -> str:
     group, local = ([b.emit("i32", f"extractvalue %thread %t, {k}, {axis}") for axis in range(3)] for k in (1, 2))
-    if op == Op.FLAT_THREAD_ID_IN_GROUP:
+    if op == DxilOp.FLAT_THREAD_ID_IN_GROUP:
         row = b.op("add", b.op("mul", local[2], size[1]), local[1])
         return b.op("add", b.op("mul", row, size[0]), local[0])
     axis = integer(a[0])
-    if op == Op.THREAD_ID:
+    if op == DxilOp.THREAD_ID:
         return b.op("add", b.op("mul", group[axis], size[axis]), local[axis])
-    return group[axis] if op == Op.GROUP_ID else local[axis]
+    return group[axis] if op == DxilOp.GROUP_ID else local[axis]

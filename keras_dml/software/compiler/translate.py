@@ -9,7 +9,7 @@ from string import Template
 from . import arithmetic, buffers, limits, rewrites, threads
 from .builder import BITS, FLOAT_SUFFIX, Builder, buffer_pointer, type_of
 from .metadata import Metadata
-from .opcodes import Op
+from .opcodes import DxilOp
 
 _PRELUDE = Template(Path(__file__).with_name("prelude.ll").read_text())
 _TYPE_OF_SUFFIX = {suffix: name for name, suffix in FLOAT_SUFFIX.items()}
@@ -63,7 +63,7 @@ class _Translation:
         name = match[2]
         values = match[4].split(", ")[1:]
         try:
-            op = Op(int(match[3]))
+            op = DxilOp(int(match[3]))
         except ValueError:
             raise NotImplementedError(f"DXIL operation {match[3]} ({name})") from None
         overload = name.split(".")[-1]

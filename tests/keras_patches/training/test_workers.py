@@ -126,7 +126,7 @@ def test_a_forked_process_raises_in_every_thread_and_for_a_replayed_step(run):
         """
         import concurrent.futures, gc, multiprocessing, threading
         import keras
-        from keras_dml.runtime import native
+        from keras_dml.engines.base import LOCK
 
         def child():
             global model
@@ -141,7 +141,7 @@ def test_a_forked_process_raises_in_every_thread_and_for_a_replayed_step(run):
             gc.collect()
 
         def hold():
-            with native.LOCK:
+            with LOCK:
                 held.set()
                 forked.wait()
         """,

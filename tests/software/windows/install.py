@@ -20,7 +20,7 @@ PLATFORM = shaders.HERE / "platform.c"
 EXPORTS = shaders.HERE / "exports.def"
 
 
-def libraries(engine: build.Engine) -> dict[str, list[str | Path]]:
+def libraries(engine: build.CommandRunner) -> dict[str, list[str | Path]]:
     """The C compiler's arguments for each library."""
     return {
         "dxcore.dll": ["-static", build.NATIVE / "dxcore.c"],

@@ -12,10 +12,10 @@ _START = (
 )
 
 
-def folder_name(engine: build.Engine, llvmlite_version: str) -> str:
+def folder_name(engine: build.CommandRunner, llvmlite_version: str) -> str:
     """The name of the cache of compiled shaders."""
     return f"{build.shader_folder_name(engine, llvmlite_version)}-{build.digest(HERE.glob('dxbc/*.py'))}"
 
 
-def compiler_command(python: str, root: str, llvmlite_parent: str, engine: build.Engine) -> list[str]:
+def compiler_command(python: str, root: str, llvmlite_parent: str, engine: build.CommandRunner) -> list[str]:
     return [python, "-I", "-S", "-c", _START, root, llvmlite_parent, engine.target]

@@ -13,7 +13,7 @@ def _suits_a_shader(each: Instruction) -> bool:
 
 
 def as_expressions(each: Instruction) -> Lowering | None:
-    """Its fused lowering, or None to leave it to DirectML."""
+    """An instruction's fused lowering, or None to leave it to DirectML."""
     if not (each.primitive and each.primitive.fused and _suits_a_shader(each)):
         return None
     (out,) = each.writes
@@ -24,7 +24,7 @@ def as_expressions(each: Instruction) -> Lowering | None:
 
 
 def as_matmul(each: Instruction) -> Matmul | None:
-    """It as a batch of matmuls, if it is one."""
+    """An instruction as a batch of matmuls, if it is one."""
     if not (each.primitive and each.primitive.matmul and _suits_a_shader(each)):
         return None
     return each.primitive.matmul(*each.args, *each.writes)

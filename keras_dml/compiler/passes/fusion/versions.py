@@ -94,7 +94,7 @@ def _is_nested(x: Operand) -> bool:
 
 
 def _lowering(each: Instruction, current: dict[Buffer, BufferVersion]) -> Lowering | None:
-    """Its fused lowering, unless that would change narrow elements in place: loads and stores use two views."""
+    """A fused lowering, unless it would change narrow elements in place: their loads and stores use two views."""
     if not (lowering := lowerings.as_expressions(each)):
         return None
     (out,) = each.writes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keras_dml.software.compiler import arithmetic
 from keras_dml.software.compiler.builder import Builder, type_of
-from keras_dml.software.compiler.opcodes import Op
+from keras_dml.software.compiler.opcodes import DxilOp
 
 Compute = Callable[..., "str | list[str]"]  # takes a Builder and the sources; gives one value for each destination
 INTEGER, FLOAT, DOUBLE = "i32", "float", "double"
@@ -21,11 +21,11 @@ def _llvm(name: str) -> Compute:
     return lambda b, left, right: b.op(name, left, right)
 
 
-def _dxil(op: Op, result: str | None = None) -> Compute:
+def _dxil(op: DxilOp, result: str | None = None) -> Compute:
     return lambda b, *a: arithmetic.WRITERS[op](b, op, result or type_of(a[0]), list(a))
 
 
-def _pair(op: Op, second: str = INTEGER) -> Compute:
+def _pair(op: DxilOp, second: str = INTEGER) -> Compute:
     def compute(b: Builder, *a: str) -> list[str]:
         pair = arithmetic.WRITERS[op](b, op, f"{{i32,{second}}}", list(a))
         carry = b.emit(second, f"extractvalue {pair}, 1")
@@ -59,7 +59,7 @@ def _for_reals(prefix: str, type_: str) -> dict[str, Operation]:
     double = type_ == DOUBLE
     unary: dict[str, Compute] = {"mov": lambda b, x: x, "rcp": lambda b, x: b.op("fdiv", f"{type_} 1.0", x)}
     binary = {"add": _llvm("fadd"), "mul": _llvm("fmul"), "div": _llvm("fdiv") if double else arithmetic.quotient}
-    extremes = {"max": _dxil(Op.FMAX), "min": _dxil(Op.FMIN)}
+    extremes = {"max": _dxil(DxilOp.FMAX), "min": _dxil(DxilOp.FMIN)}
     tests = {"eq": _llvm("fcmp oeq"), "ne": _llvm("fcmp une"), "lt": _llvm("fcmp olt"), "ge": _llvm("fcmp oge")}
     operations = {
         **_group((type_,), unary, double),
@@ -71,31 +71,31 @@ def _for_reals(prefix: str, type_: str) -> dict[str, Operation]:
 
 
 _OF_A_FLOAT: dict[str, Compute] = {
-    "exp": _dxil(Op.EXP2),
-    "log": _dxil(Op.LOG2),
-    "frc": _dxil(Op.FRACTION),
-    "sqrt": _dxil(Op.SQRT),
-    "rsq": _dxil(Op.RSQRT),
-    "round_ne": _dxil(Op.ROUND_NEAREST_EVEN),
-    "round_ni": _dxil(Op.ROUND_DOWN),
-    "round_pi": _dxil(Op.ROUND_UP),
-    "round_z": _dxil(Op.ROUND_TO_ZERO),
-    "sincos": lambda b, x: [_dxil(op)(b, x) for op in (Op.SIN, Op.COS)],  # type: ignore[misc]
+    "exp": _dxil(DxilOp.EXP2),
+    "log": _dxil(DxilOp.LOG2),
+    "frc": _dxil(DxilOp.FRACTION),
+    "sqrt": _dxil(DxilOp.SQRT),
+    "rsq": _dxil(DxilOp.RSQRT),
+    "round_ne": _dxil(DxilOp.ROUND_NEAREST_EVEN),
+    "round_ni": _dxil(DxilOp.ROUND_DOWN),
+    "round_pi": _dxil(DxilOp.ROUND_UP),
+    "round_z": _dxil(DxilOp.ROUND_TO_ZERO),
+    "sincos": lambda b, x: [_dxil(op)(b, x) for op in (DxilOp.SIN, DxilOp.COS)],  # type: ignore[misc]
     "ftoi": _to_integer("fptosi"),
     "ftou": _to_integer("fptoui"),
-    "f32tof16": _dxil(Op.F32_TO_F16),
+    "f32tof16": _dxil(DxilOp.F32_TO_F16),
 }
 _OF_AN_INTEGER: dict[str, Compute] = {
     "ineg": lambda b, x: b.op("sub", "i32 0", x),
     "not": lambda b, x: b.op("xor", x, -1),
     "itof": _cast("sitofp", FLOAT),
     "utof": _cast("uitofp", FLOAT),
-    "f16tof32": _dxil(Op.F16_TO_F32),
-    "countbits": _dxil(Op.COUNT_BITS),
-    "firstbit_hi": _dxil(Op.FIRST_BIT_HIGH),
-    "firstbit_lo": _dxil(Op.FIRST_BIT_LOW),
-    "firstbit_shi": _dxil(Op.FIRST_BIT_SIGNED_HIGH),
-    "bfrev": _dxil(Op.REVERSE_BITS),
+    "f16tof32": _dxil(DxilOp.F16_TO_F32),
+    "countbits": _dxil(DxilOp.COUNT_BITS),
+    "firstbit_hi": _dxil(DxilOp.FIRST_BIT_HIGH),
+    "firstbit_lo": _dxil(DxilOp.FIRST_BIT_LOW),
+    "firstbit_shi": _dxil(DxilOp.FIRST_BIT_SIGNED_HIGH),
+    "bfrev": _dxil(DxilOp.REVERSE_BITS),
 }
 _OF_TWO_INTEGERS: dict[str, Compute] = {
     "iadd": _llvm("add"),
@@ -111,21 +111,21 @@ _OF_TWO_INTEGERS: dict[str, Compute] = {
     "ishl": _shift("shl"),
     "ishr": _shift("ashr"),
     "ushr": _shift("lshr"),
-    "imax": _dxil(Op.IMAX),
-    "imin": _dxil(Op.IMIN),
-    "umax": _dxil(Op.UMAX),
-    "umin": _dxil(Op.UMIN),
-    "imul": _pair(Op.IMUL),
-    "umul": _pair(Op.UMUL),
-    "udiv": _pair(Op.UDIV),
-    "uaddc": _pair(Op.UADD_CARRY, "i1"),
-    "usubb": _pair(Op.USUB_BORROW, "i1"),
+    "imax": _dxil(DxilOp.IMAX),
+    "imin": _dxil(DxilOp.IMIN),
+    "umax": _dxil(DxilOp.UMAX),
+    "umin": _dxil(DxilOp.UMIN),
+    "imul": _pair(DxilOp.IMUL),
+    "umul": _pair(DxilOp.UMUL),
+    "udiv": _pair(DxilOp.UDIV),
+    "uaddc": _pair(DxilOp.UADD_CARRY, "i1"),
+    "usubb": _pair(DxilOp.USUB_BORROW, "i1"),
 }
 _OF_THREE_INTEGERS: dict[str, Compute] = {
-    "imad": _dxil(Op.IMAD),
-    "umad": _dxil(Op.UMAD),
-    "ubfe": _dxil(Op.EXTRACT_BITS),
-    "ibfe": _dxil(Op.EXTRACT_SIGNED_BITS),
+    "imad": _dxil(DxilOp.IMAD),
+    "umad": _dxil(DxilOp.UMAD),
+    "ubfe": _dxil(DxilOp.EXTRACT_BITS),
+    "ibfe": _dxil(DxilOp.EXTRACT_SIGNED_BITS),
     "swapc": lambda b, condition, x, y: [_choose(b, condition, y, x), _choose(b, condition, x, y)],
 }
 _OF_A_DOUBLE = {"dtof": _cast("fptrunc", FLOAT), "dtoi": _to_integer("fptosi"), "dtou": _to_integer("fptoui")}
@@ -140,7 +140,7 @@ OPERATIONS = {
     **_group((DOUBLE,), _OF_A_DOUBLE),
     **_group((INTEGER,), {"itod": _cast("sitofp", DOUBLE), "utod": _cast("uitofp", DOUBLE)}, gives_double=True),
     "ftod": Operation(_cast("fpext", DOUBLE), (FLOAT,), gives_double=True),
-    "mad": Operation(_dxil(Op.FMAD), (FLOAT,) * 3),
-    "dfma": Operation(_dxil(Op.FMA), (DOUBLE,) * 3, gives_double=True),
-    "bfi": Operation(_dxil(Op.INSERT_BITS), (INTEGER,) * 4),
+    "mad": Operation(_dxil(DxilOp.FMAD), (FLOAT,) * 3),
+    "dfma": Operation(_dxil(DxilOp.FMA), (DOUBLE,) * 3, gives_double=True),
+    "bfi": Operation(_dxil(DxilOp.INSERT_BITS), (INTEGER,) * 4),
 }

@@ -2,7 +2,7 @@
 
 from keras_dml.software.compiler import threads
 from keras_dml.software.compiler.builder import Builder
-from keras_dml.software.compiler.opcodes import Op
+from keras_dml.software.compiler.opcodes import DxilOp
 
 from .tokens import Kind, Operand
 
@@ -64,8 +64,8 @@ class Registers:
         component = operand.swizzle[position]
         if operand.words:
             return f"i32 {operand.words[component]}"
-        if operand.kind.name in Op.__members__:
-            return threads.write(self.b, Op[operand.kind.name], "i32", [f"i32 {component}"], "i32", self.group_size)
+        if operand.kind.name in DxilOp.__members__:
+            return threads.write(self.b, DxilOp[operand.kind.name], "i32", [f"i32 {component}"], "i32", self.group_size)
         promise = ", !invariant.load !{}" if operand.kind == Kind.CONSTANT else ""
         address = self._address(operand, component)
         if address not in self.known:

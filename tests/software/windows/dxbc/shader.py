@@ -2,7 +2,7 @@
 
 from keras_dml.software.compiler import arithmetic, limits, rewrites, threads
 from keras_dml.software.compiler.builder import Builder, type_of
-from keras_dml.software.compiler.opcodes import SYNC_THREAD_GROUP, Op
+from keras_dml.software.compiler.opcodes import SYNC_THREAD_GROUP, DxilOp
 from keras_dml.software.compiler.translate import prelude
 
 from .flow import Flow
@@ -75,10 +75,12 @@ class _Shader:
     def on_sync(self, instruction: Instruction) -> None:
         if instruction.has_flag(_WAITS_FOR_GROUP):
             self.traits.has_barriers = True
-            threads.write(self.b, Op.BARRIER, "void", [f"i32 {SYNC_THREAD_GROUP}"], "void", self.registers.group_size)
+            threads.write(
+                self.b, DxilOp.BARRIER, "void", [f"i32 {SYNC_THREAD_GROUP}"], "void", self.registers.group_size
+            )
 
     def on_dp2(self, instruction: Instruction) -> None:
-        op, (target, *sources) = Op[f"DOT{instruction.name[-1]}"], instruction.operands
+        op, (target, *sources) = DxilOp[f"DOT{instruction.name[-1]}"], instruction.operands
         values = [self.registers.read(x, k, FLOAT) for x in sources for k in range(int(instruction.name[-1]))]
         total = self._saturate(instruction, arithmetic.WRITERS[op](self.b, op, FLOAT, values))
         for k in target.mask:
@@ -109,7 +111,7 @@ class _Shader:
     def _saturate(self, instruction: Instruction, value: str) -> str:
         if not instruction.has_flag(_SATURATE):
             return value
-        return arithmetic.WRITERS[Op.SATURATE](self.b, Op.SATURATE, type_of(value), [value])
+        return arithmetic.WRITERS[DxilOp.SATURATE](self.b, DxilOp.SATURATE, type_of(value), [value])
 
 
 def _position(reads_double: bool, gives_double: bool, order: int, component: int) -> int:
