@@ -9,8 +9,10 @@ import keras
 import numpy as np
 import pytest
 
+import keras_dml
 from keras_dml import software
 from keras_dml.cli.bench import models
+from keras_dml.executors import autotune
 from keras_dml.keras_patches.training import logs
 from tests.scripts import run_script
 
@@ -18,7 +20,15 @@ DISPATCHES = {"mlp": 142, "convnet": 167, "resnet20": 1000, "encoder": 1000, "gp
 COPIES = 6  # A command list copies in the batch, its labels and the checks' status, and out that and two logs.
 # Each write to state is gated by that status. Unfused, that takes a selection and a copy. Fused, it takes nothing.
 GATES = {"mlp": 22, "convnet": 22, "resnet20": 56}
-FUSED_DISPATCHES = {"mlp": 36, "convnet": 39}  # Four are a step's share of the eager work around an epoch.
+# Dispatches, and the MiB that they touch. Four dispatches are a step's share of the eager work around an epoch.
+FUSED = {
+    "mlp": (36, 112),
+    "convnet": (39, 167),
+    "resnet20": (218, 2006),
+    "encoder": (248, 3064),
+    "gpt": (261, 6059),
+    "lstm": (540, 596),
+}
 
 
 @pytest.mark.parametrize("name", DISPATCHES)
@@ -27,10 +37,11 @@ def test_counts_of_a_step(name, counters, tmp_path):
     assert dispatches <= DISPATCHES[name] + COPIES + GATES.get(name, 0) and uploads <= 3 and readbacks <= 1
 
 
-@pytest.mark.parametrize("name", FUSED_DISPATCHES)
+@pytest.mark.parametrize("name", FUSED)
 def test_counts_of_a_fused_step(name, counters, tmp_path):
-    dispatches, uploads, readbacks = json.loads(run_script(__file__, tmp_path, "fused", name).splitlines()[-1])
-    assert dispatches <= FUSED_DISPATCHES[name] and uploads <= 3 and readbacks <= 1
+    dispatches, uploads, readbacks, size = json.loads(run_script(__file__, tmp_path, "fused", name).splitlines()[-1])
+    assert dispatches <= FUSED[name][0] and size <= FUSED[name][1] << 20
+    assert uploads <= 3 and readbacks <= 1
 
 
 @pytest.mark.parametrize("mode", ["recorded", "eager"])
@@ -53,7 +64,11 @@ def count(name):
 
 def fused(name):
     os.environ["KERAS_DML_EXECUTOR"] = "fused"
-    return count(name)
+    autotune._MANY = np.inf  # DirectML keeps every matmul, so that the count does not depend on the clock.
+    counts, (model, x, y, batch) = count(name), models.build(name, models.SIZES["full"])
+    with keras_dml.profile() as profile:
+        model.fit(x[: 3 * batch], y[: 3 * batch], batch_size=batch)
+    return [*counts, sum(each.bytes for each in profile.kernels) // profile.steps]
 
 
 def leftovers(mode):

@@ -58,6 +58,9 @@ class Block:
     number: int = -1
 
 
+Field = int | Value | Block | Type  # An operand of an instruction.
+
+
 class _Stream:
     """A stream of bits, in records and nested blocks."""
 
@@ -118,7 +121,7 @@ class Module:
         self._constants: dict[tuple[Type, int | None], Value] = {}
         self._functions: dict[str, tuple[Value, int]] = {}
         self._variables: list[Value] = []
-        self.code: list[tuple[Value, int, list[object]]] = []
+        self.code: list[tuple[Value, int, list[Field]]] = []
         self.blocks: list[Block] = []
         self.main = self._declare("main", (_FUNCTION, VOID), 0)
         self.start(Block())
@@ -138,7 +141,7 @@ class Module:
         block.number = len(self.blocks)
         self.blocks.append(block)
 
-    def add(self, type_: Type, code: int, *operands: object) -> Value:
+    def add(self, type_: Type, code: int, *operands: Field) -> Value:
         self.code.append((result := Value(type_), code, list(operands)))
         return result
 
@@ -214,7 +217,7 @@ class Module:
         """A node is a tuple of nodes, strings, values and None."""
         numbers: dict[object, int] = {}
 
-        def visit(item: object) -> int:
+        def visit(item: tuple | str | Value) -> int:
             if item not in numbers:
                 if isinstance(item, tuple):
                     s.record(3, *[0 if part is None else visit(part) + 1 for part in item])
@@ -231,10 +234,12 @@ class Module:
                 s.record(10, number)
 
     def _write_code(self, s: _Stream, following: int) -> None:
-        def encode(operand: object, code: int) -> int:
+        def encode(operand: Field, code: int) -> int:
             if isinstance(operand, Value):
                 return _signed(following - operand.number) if code == PHI else following - operand.number
-            return operand.number if isinstance(operand, Block) else self._types.get(operand, operand)
+            if isinstance(operand, Block):
+                return operand.number
+            return self._types[operand] if isinstance(operand, tuple) else operand
 
         with s.block(12):
             s.record(1, len(self.blocks))

@@ -122,7 +122,7 @@ class Shader:
         bits = int.from_bytes(struct.pack("<f", number), "little") if type_ == FLOAT else int(number)
         return Scalar(self, self._module.constant(type_, bits))
 
-    def add(self, type_: Type, code: int, *operands: object) -> Scalar:
+    def add(self, type_: Type, code: int, *operands: bitcode.Field) -> Scalar:
         return Scalar(self, self._module.add(type_, code, *operands))
 
     def call(self, name: str, code: int, result: Type, *operands: Value | int, effects: str = "readnone") -> Scalar:
