@@ -41,6 +41,8 @@ def prepare_retry(
     waiting for that. Python's cycles, the arena and the pool hold memory too. They are slow to free, and come second.
     """
     explained = errors.explain(error, op, args, kwargs, device)
+    if isinstance(explained, torch.OutOfMemoryError):
+        error.__traceback__ = None  # It stays on as the new error's context, and its frames hold the operands.
     try:
         if isinstance(explained, errors.DeviceRemovedError) and device is not None:
             lost.setdefault(device, functools.partial(errors.removed, explained.cause))

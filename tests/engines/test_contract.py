@@ -10,6 +10,7 @@ from keras_dml.d3d12.descriptions import Layout, Operator
 from keras_dml.d3d12.directml import Compiler
 from keras_dml.dispatch import registry
 from keras_dml.engines.base import LOCK
+from keras_dml.primitives.base import BY_KERNEL
 from keras_dml.runtime import native, queues
 
 aten = torch.ops.aten
@@ -57,7 +58,7 @@ def test_the_identity_is_the_same_in_another_process(engine, run_python):
 
 
 def test_the_dispatcher_reaches_our_entry_for_a_primitive_and_execute_does_not(engine, device, exp_on_cpu):
-    assert aten.exp.out in native.PRIMITIVES
+    assert aten.exp.out in BY_KERNEL
     host = torch.arange(4.0)
     x = host.to(device)
     out = torch.zeros_like(x)
@@ -72,7 +73,7 @@ def test_the_dispatcher_reaches_our_entry_for_a_primitive_and_execute_does_not(e
 
 
 def test_every_primitive_has_our_entry_or_is_the_engines_own(engine):
-    primitives = {op for op in native.PRIMITIVES if op.namespace == "aten"}
+    primitives = {op for op in BY_KERNEL if op.namespace == "aten"}
     assert primitives - registry.ENTRIES.keys() - registry.KERNELS.keys() <= engine.own_operators
 
 

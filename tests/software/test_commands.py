@@ -149,9 +149,9 @@ def test_a_fault_is_reported_and_its_remedy_is_not(play, name):
     assert play(script.format(remedy) + CHECK) == ("", "")
 
 
-def test_tiles_are_followed_to_their_heap(run):
+def test_tiles_are_followed_to_their_heap(play, toolchain):
     def reports(code):
-        return run("software.load()" + SCENE + code + CHECK, SOFTDML_STRICT=1)[0]
+        return play(code + CHECK)[0]
 
     assert "no barrier" in reports(TILES.format(1) + COPY_THEN_READ.format(""))
     assert reports(TILES.format(0) + COPY_THEN_READ.format("")) == ""

@@ -152,7 +152,7 @@ def test_a_forked_process_raises_in_every_thread_and_for_a_replayed_step(run):
         assert model.predict_function.replays
         held, forked = threading.Event(), threading.Event()
         threading.Thread(target=hold).start()
-        held.wait()
+        assert held.wait(60)
         process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
         process.start()
         forked.set()
