@@ -95,13 +95,14 @@ EXPECTED = {
         _softmax_backward_data:*:gapped,offset,inference-offset:0,1,2 _softmax_backward_data:*:permuted:1,2
         native_batch_norm,_native_batch_norm_legit:float32:out-offset:0,2,6""",
     "dropout's masks are the device's own": """
-        nn.functional.dropout:float16,float32:*:2,8,14,18 *.scaled_dot_product_attention:float32:*:1,3,5,7,9,11""",
+        nn.functional.dropout:float16,float32:*:2,8 *.scaled_dot_product_attention:float32:*:1,3,5,7,9,11""",
     "as_strided_ cannot move a tensor's start, and raises": "as_strided:*:inplace:2",
     "an offset view cannot grow past its buffer, and raises": "addbmm:float32:inplace-offset:1,3,4,5",
 }
 # The samples whose values may differ from one adapter to the next, by reason. Their shapes and dtypes are compared.
 UNDETERMINED = {
     "the memory is uninitialized": "*empty* resize_*",
+    "one element's mask is the CPU's by chance, half the time": "nn.functional.dropout:float16,float32:*:14,18",
     "each side rounds scores in the hundreds to float16": "nn.functional.scaled_dot_product_attention:float16",
 }
 
