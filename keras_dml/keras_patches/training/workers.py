@@ -4,6 +4,7 @@ A forked worker hangs as soon as it touches the adapter, and a spawned one would
 """
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,29 @@ from keras_dml.runtime.processes import ForkedProcessError, OnCpu
 def _get_pool_class(original: Function, use_multiprocessing: bool) -> Callable[..., Any]:
     pool_class = original(use_multiprocessing)
     return functools.partial(_CpuPool, pool_class) if pool_class is not original(False) else pool_class
+
+
+@patch(py_dataset_adapter.PyDatasetEnqueuer, "start", why="A worker hangs if it is forked while torch holds a lock.")
+def _start(original: Function, enqueuer: Any, *args: Any, **kwargs: Any) -> None:
+    """Wait for the workers to exist. Keras forks them in another thread, while this one would go on into torch."""
+    if enqueuer.running:
+        return original(enqueuer, *args, **kwargs)
+    make_pool = enqueuer.executor_fn
+    made = threading.Event()
+
+    def executor_fn(datasets: object) -> object:
+        pool = make_pool(datasets)
+        made.set()
+        return pool
+
+    try:
+        enqueuer.executor_fn = executor_fn
+        original(enqueuer, *args, **kwargs)
+        thread = enqueuer.run_thread
+        while thread.is_alive() and not made.wait(0.05):  # The thread ends if the dataset or the pool raises.
+            pass
+    finally:
+        enqueuer.executor_fn = make_pool
 
 
 class _CpuPool:

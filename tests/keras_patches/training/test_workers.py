@@ -71,6 +71,28 @@ def test_forked_py_dataset_workers(run):
     )
 
 
+@forks
+@pytest.mark.keras
+def test_the_main_thread_waits_while_py_dataset_workers_are_forked(run):
+    run(
+        PY_DATASET,
+        """
+        import time
+        from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+
+        os.environ["PARENT"], events = str(os.getpid()), []
+        os.register_at_fork(before=lambda: time.sleep(0.2), after_in_parent=lambda: events.append("forked"))
+        adapter = PyDatasetAdapter(Doubles(None))
+        for _ in range(2):
+            adapter.on_epoch_begin()
+            events.append("went on")
+            assert len(list(adapter.get_numpy_iterator())) == 3
+            adapter.on_epoch_end()
+        assert events == ["forked", "went on"] * 2
+        """,
+    )
+
+
 def test_spawned_py_dataset_workers_get_their_layers_on_the_cpu(run):
     run(
         PY_DATASET,
