@@ -120,7 +120,11 @@ def test_no_weak_container_runs_python_when_an_entry_dies(job):
     assert callbacks == []
 
 
-def test_at_every_moment_of_a_check(device):
+def test_at_every_moment_of_a_check(device, request):
+    # A collection would run other tests' finalizers and Hypothesis's callback. `fitting` covers collections.
+    request.addfinalizer(gc.enable)
+    gc.disable()
+
     def picking():
         x, index = torch.ones(4, device=device), torch.tensor([1], device=device)
         yield
