@@ -1,5 +1,7 @@
 """Pooling of float32 along one axis after another, for the windows that DirectML's own pooling gets wrong."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -33,13 +35,20 @@ def _chosen(x: Tensor, axis: int, slide: Slide) -> Tensor:
     return torch.maximum(best, ~best)
 
 
+def _choices(x: Tensor, slides: list[Slide]) -> Iterator[tuple[int, Slide, Tensor, Tensor]]:
+    """Each axis and its slide, with the places chosen along it and the maxima so far."""
+    for axis, slide in _last_first(x, slides):
+        chosen = _chosen(x, axis, slide)
+        x = pick(x, axis, chosen)
+        yield axis, slide, chosen, x
+
+
 def maxima(x: Tensor, slides: list[Slide]) -> tuple[Tensor, Tensor]:
     """The windows' maxima, and their flat indices within the pooled axes."""
     indices = None
     step = 1
-    for axis, slide in _last_first(x, slides):
-        chosen = _chosen(x, axis, slide)
-        x = pick(x, axis, chosen)
+    for axis, slide, chosen, largest in _choices(x, slides):
+        x = largest
         indices = chosen if indices is None else chosen * step + pick(indices, axis, chosen)
         step *= slide.length
     assert indices is not None
@@ -48,11 +57,7 @@ def maxima(x: Tensor, slides: list[Slide]) -> tuple[Tensor, Tensor]:
 
 def routed(grad: Tensor, x: Tensor, slides: list[Slide]) -> Tensor:
     """The gradient of `maxima`."""
-    choices = []
-    for axis, slide in _last_first(x, slides):
-        chosen = _chosen(x, axis, slide)
-        x = pick(x, axis, chosen)
-        choices.append((axis, slide, chosen.unsqueeze(axis)))
+    choices = [(axis, slide, chosen.unsqueeze(axis)) for axis, slide, chosen, _ in _choices(x, slides)]
     for axis, slide, chosen in reversed(choices):
         places = constants.table((slide, "places"), x.device, slide.places)
         taps = torch.where(chosen == along(places, axis, chosen), grad.unsqueeze(axis), 0.0)
