@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from keras_dml.compiler.graph import Instruction, substitute
+from keras_dml.engines.base import Runner
 from keras_dml.operands import Buffer, Operand
 from keras_dml.primitives import movement
 from keras_dml.primitives.base import Primitive
@@ -38,7 +39,7 @@ def kernel_arguments(op: Primitive, args: tuple, results: Sequence[Any]) -> tupl
     return ((*args, *results), {}) if op is movement.copy else (args, dict(zip(op.out_names, results, strict=False)))
 
 
-def evaluate(each: Instruction, values: Values, execute: native.Runner | None = None) -> None:
+def evaluate(each: Instruction, values: Values, execute: Runner | None = None) -> None:
     """Run an instruction, inside `native.raw_mode`. The temporaries that it makes are added to `values`."""
 
     def tensor(x: Operand) -> Tensor:

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from keras_dml.d3d12.queues import Queue
     from keras_dml.torch_compat import OpOverload
 
-    Runner = Callable[[OpOverload, tuple, dict], Any]  # Runs an operator on its arguments and keyword arguments.
-
+Runner = Callable[["OpOverload", tuple, dict], Any]  # Runs an operator on its arguments and keyword arguments.
 DEVICE_TYPE = "privateuseone"
 # Every call into the engine holds it: a cached DirectML operator holds its bindings, so two must not run at once.
 LOCK = threading.RLock()

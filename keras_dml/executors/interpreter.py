@@ -7,7 +7,7 @@ from torch import Tensor
 from keras_dml import torch_compat
 from keras_dml.compiler import evaluation
 from keras_dml.compiler.graph import Graph
-from keras_dml.engines.base import LOCK
+from keras_dml.engines.base import LOCK, Runner
 from keras_dml.executors.command_list import packing
 from keras_dml.operands import Role
 from keras_dml.runtime import native
@@ -18,7 +18,7 @@ class Interpreter:
 
     name = "python"
 
-    def __init__(self, graph: Graph, execute: native.Runner | None = None) -> None:
+    def __init__(self, graph: Graph, execute: Runner | None = None) -> None:
         """`execute` runs each kernel, in place of `native.execute`."""
         self.graph = graph
         self._execute = execute

@@ -6,7 +6,7 @@ Only the kernels of the `primitives` are ever run. The registry takes over every
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from keras_dml import engines, torch_compat
 from keras_dml.d3d12 import hresults
-from keras_dml.engines.base import DEVICE_TYPE
+from keras_dml.engines.base import DEVICE_TYPE, Runner
 from keras_dml.runtime import recovery
 from keras_dml.torch_compat import OpOverload
 
@@ -22,7 +22,6 @@ aten: Any = torch.ops.aten
 Key = torch_compat.DispatchKey
 DML = Key.PrivateUse1
 _WIDE = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-Runner = Callable[[OpOverload, tuple, dict], Any]
 watched: dict[OpOverload, Runner] = {}  # What runs the primitives for which the driver is not taken on trust.
 
 

@@ -5,19 +5,16 @@ import os
 import re
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from keras_dml import environment, software, torch_compat
 from keras_dml.d3d12 import directml, dxcore, hresults
 from keras_dml.d3d12.queues import Memory, Queue
-from keras_dml.engines.base import LOCK, DeviceError, Engine, MemoryStats, NoAdapterError, Target
+from keras_dml.engines.base import LOCK, DeviceError, Engine, MemoryStats, NoAdapterError, Runner, Target
 from keras_dml.engines.torch_directml import private_layout, slots
 from keras_dml.torch_compat import OpOverload
-
-if TYPE_CHECKING:
-    from keras_dml.engines.base import Runner
 
 TILED = "KERAS_DML_TILED"
 _KEY = torch_compat.DispatchKey.PrivateUse1
@@ -129,7 +126,7 @@ class TorchDirectML(Engine):
             with LOCK, torch_compat.no_dispatch_modes(), contextlib.suppress(*hresults.ERRORS):
                 [self.execute(_ALLOCATE, ((1,), (1,)), options) for _ in range(_KEPT)]
 
-    def open_queue(self, device: torch.device, execute: "Runner") -> Queue:
+    def open_queue(self, device: torch.device, execute: Runner) -> Queue:
         """Wrap its queue. It holds commands back until an upload, so a tiny one precedes each of our submissions."""
 
         def allocate(size: int) -> Memory:

@@ -15,7 +15,7 @@ from torch import Tensor
 from keras_dml import caches, engines, reporting, torch_compat
 from keras_dml.d3d12 import Refused
 from keras_dml.dispatch import agreement, fallback
-from keras_dml.engines.base import DEVICE_TYPE, LOCK
+from keras_dml.engines.base import DEVICE_TYPE, LOCK, Runner
 from keras_dml.executors.validation import crashes, meta_commands, substitutes, verdicts
 from keras_dml.executors.validation.reference import MATMULS, Reference
 from keras_dml.executors.validation.substitutes import Substitute
@@ -48,7 +48,7 @@ def install() -> None:
     native.watched.update(dict.fromkeys(watched, _run))
 
 
-def auditing_all() -> native.Runner:
+def auditing_all() -> Runner:
     """What makes an interpreter audit each of its kernels once, whatever that takes."""
     seen: set[Key] = set()
 
