@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from keras_dml.compiler.graph import Graph
+from keras_dml.jit import net
 from keras_dml.jit.framework import Layer
 from keras_dml.jit.guards import ModelVersion, Snapshot
 from keras_dml.jit.results import AnyRecording
@@ -22,10 +23,11 @@ _MIN_RECORDINGS = 16
 _MAX_INSTRUCTIONS = 1 << 18
 _MAX_SEEN = 1024
 _HOT = 4  # A recording costs about ten calls, so it waits for some sign that there will be many.
+_RETURNS = 4  # So does a further shape, unless it comes back in a later epoch.
 _RECENT = 8  # In calls.
 # A recording and its list take about ten eager steps, following the user's code two, and looking over a changed model
 # part of one. Other steps earn the credit. However the model changes, that adds about a tenth to the time.
-# A further shape that has come back is free while there is room.
+# A further shape that keeps coming back is free while there is room.
 RECORDING = -100
 FOLLOWING = -20
 CHANGE = -4
@@ -82,7 +84,9 @@ class RecordingCache:
         self.entries: collections.OrderedDict[Key, Entry] = collections.OrderedDict()
         self._signatures: collections.deque[Signature] = collections.deque(maxlen=_RECENT)  # Of the last calls.
         self._seen: set[Key] = set()
-        self._left: set[Signature] = set()  # Those after which another has come.
+        self._left: dict[Signature, int] = {}  # Those after which another has come, and in which epoch.
+        self._returns: collections.Counter[Signature] = collections.Counter()
+        self._epoch = 0  # That of the last call.
         self._made: set[Key] = set()  # Those that have had a recording.
         self._counts: collections.Counter[Signature] = collections.Counter()
         self._recent: collections.deque[tuple[Same, ...]] = collections.deque(maxlen=_RECENT)
@@ -98,8 +102,8 @@ class RecordingCache:
         return self._credit + RECORDING >= 0
 
     def is_free(self, key: Key) -> bool:
-        """Whether this shape has come back to a model that has a recording for another, and there is room for it."""
-        if key[0] not in self._left or key in self._made:
+        """Whether this shape keeps coming back to a model that has a recording for another, and there is room for it."""
+        if self._returns[key[0]] < _RETURNS or key in self._made:
             return False
         return any(version is key[1] for _, version in list(self.entries)) and not self._is_full(0)
 
@@ -110,7 +114,13 @@ class RecordingCache:
 
     def note_call(self, signature: Signature) -> None:
         if self._signatures and (last := self._signatures[-1]) != signature:
-            _remember(self._left, last)
+            if len(self._left) >= _MAX_SEEN:
+                self._left.clear()
+                self._returns.clear()
+            self._left[last] = self._epoch
+            if signature in self._left:
+                self._returns[signature] += 1 if self._left[signature] == net.epoch() else _RETURNS
+        self._epoch = net.epoch()
         self._signatures.append(signature)
 
     def usualness(self, signature: Signature) -> Callable[[], bool]:
@@ -163,7 +173,7 @@ class RecordingCache:
         """When other models come as arguments, drop the recordings that keep alive those not used of late."""
         if objects not in self._recent:
             self._missed = None
-            for each in (self._made, self._left, self._signatures):
+            for each in (self._made, self._left, self._returns, self._signatures):
                 each.clear()
             self._seen = {key for key in list(self._seen) if key[0].objects in self._recent}
             for key in [key for key in list(self.entries) if key[0].objects not in self._recent]:

@@ -15,6 +15,11 @@ def note_turn(is_long: bool) -> None:
     _turns = _turns[0] + is_long, _turns[1] + 1
 
 
+def epoch() -> int:
+    """A number that changes with each epoch, and with each call of `fit`, `evaluate` or `predict`."""
+    return _turns[0]
+
+
 class Net:
     """When one function is next traced. A trace that finds the same graph changes no bit, so it can go by the clock."""
 

@@ -196,18 +196,22 @@ def test_a_kernel_that_the_engine_rejects_runs_on_the_cpu(device, monkeypatch):
         assert_close([run(x) for _ in range(3)], [x.tanh() * 2] * 3)
 
 
-def test_many_lengths_are_all_replayed_from_their_third_epoch():
+@pytest.mark.parametrize("has_epochs, eager_rounds", [(True, 2), (False, 5)])
+def test_many_lengths_are_all_replayed_once_they_keep_coming_back(has_epochs, eager_rounds):
     model = keras.Sequential([keras.Input((None, 2)), layers.Dense(1), layers.GlobalMaxPooling1D()], name="mine")
     model.compile("sgd", "mse")
     batches = [(np.ones((2, length, 2), "float32"), np.ones(2, "float32")) for length in range(2, 24)]
 
-    def epoch():
+    def replayed():
         with keras_dml.track() as report:
-            for batch in batches:
+            if has_epochs:
+                model.fit((x for x in batches * 2), steps_per_epoch=len(batches), shuffle=False, verbose=0)
+            for batch in () if has_epochs else batches:
                 model.train_on_batch(*batch)
-        return report.batches["mine.train_step"]
+        return report.batches["mine.train_step"][0]
 
-    assert [epoch(), epoch(), epoch()] == [(0, 22), (0, 22), (22, 22)]
+    counts = [replayed() for _ in range(eager_rounds + 1)]
+    assert counts[-1] == 22 and max(counts[:-1]) < 11
 
 
 def test_the_report_says_when_most_batches_are_not_replayed():
