@@ -104,6 +104,27 @@ class Replayed:
             return self._replay(entry, arguments)
         return self._on_miss(arguments, snapshot, version, is_gated=self._checks != earlier_checks)
 
+    def repeating(self, data: object) -> Callable[[], Any]:
+        """What makes one call many times, for a loop that runs no other code between them.
+
+        Once a call with none of the user's code has been replayed, nothing can change, so the guards are left out.
+        """
+        replay: Callable[[], Any] | None = None
+
+        def call() -> Any:
+            nonlocal replay
+            if replay:
+                return replay()
+            before = self.replays
+            result = self(data)
+            if self.replays > before and not self.guard.last_snapshot.user_code:
+                arguments = self._policy.arguments(data)
+                entry = self.cache.entries.get((arguments.signature, self.guard.last_version))
+                replay = entry and functools.partial(self._replay, entry, arguments)
+            return result
+
+        return call
+
     def _before_recording(self, snapshot: Snapshot) -> None:
         """Runs as the start of the recorded call. A subclass may prepare the model here."""
 
