@@ -99,11 +99,20 @@ def _import_torch_user(module: "ModuleType", execute: "Callable[[], None]") -> N
         explain()
 
 
-def _import_hub_kernels(module: "ModuleType", execute: "Callable[[], None]") -> None:
-    """It has no kernels for an adapter. If none is open yet, it is patched when one is."""
+def _import_patched(module: "ModuleType", execute: "Callable[[], None]") -> None:
+    """A part of transformers. If no adapter is open yet, it is patched when one is."""
     execute()
-    if patches := sys.modules.get("keras_dml.torch_patches.hub_kernels"):
+    if patches := sys.modules.get("keras_dml.torch_patches.hugging_face"):
         patches.install()
+
+
+def _import_compiler(module: "ModuleType", execute: "Callable[[], None]") -> None:
+    """A function may be compiled before any adapter is open, as by a decorator."""
+    execute()
+    if package is not None:
+        from keras_dml import torch_compile
+
+        torch_compile.install()
 
 
 _WATCHED = {
@@ -111,8 +120,10 @@ _WATCHED = {
     "keras.src.backend.config": _import_config,
     "keras.src.backend.torch.ops": _import_torch_ops,
     "keras_hub": _import_hub,
+    "torch._dynamo": _import_compiler,
     "transformers": _import_torch_user,
-    "transformers.integrations.hub_kernels": _import_hub_kernels,
+    "transformers.generation.utils": _import_patched,
+    "transformers.integrations.hub_kernels": _import_patched,
     "diffusers": _import_torch_user,
 }
 

@@ -6,6 +6,7 @@ A private function that is patched is named at its patch instead, where `keras-d
 import datetime
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -193,6 +194,20 @@ cache_device_constructors = _device._device_constructors
 def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> torch.nn.Module:
     """What `Module.to` does, whatever a subclass has made of it. It is looked up each time, since it is patched."""
     return torch.nn.Module._apply(module, convert, recurse)
+
+
+# torch's compiler.
+is_for_export: Callable[[Any], bool] = operator.attrgetter("export")  # Of a context.
+
+
+def compile_context() -> type | None:
+    """The class whose instances `torch.compile` calls on a function, once torch has defined it."""
+    return getattr(sys.modules.get(f"{DYNAMO}.eval_frame"), "OptimizeContext", None)
+
+
+def mark_as_compiled(wrapper: Callable[..., Any]) -> None:
+    """Let torch take off a wrapper of a compiled function, as it does its own, when that is compiled again."""
+    vars(wrapper)["_torchdynamo_wrapper_id"] = id(wrapper)
 
 
 # Files and data loading.

@@ -1,4 +1,4 @@
-"""The wrappers that only make a model faster on CUDA. Here the model runs as it is."""
+"""`DataParallel`, which only makes a model faster on CUDA. Here the model runs as it is."""
 
 from typing import Any
 
@@ -7,12 +7,6 @@ import torch
 from keras_dml import reporting
 from keras_dml.device_module import naming
 from keras_dml.patching import replace
-
-
-def _compile(model: Any = None, **_: Any) -> Any:
-    """`torch.compile`, without compiling. A module still comes back wrapped, so its checkpoints' keys are the same."""
-    reporting.warn_once("torch.compile cannot trace DirectML, so the model runs uncompiled.")
-    return _compile if model is None else torch.compiler.disable(model)
 
 
 def _parallel(self: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
@@ -25,5 +19,4 @@ def _parallel(self: Any, module: Any, device_ids: Any = None, output_device: Any
     self.device_ids = [] if naming.on_cpu() else [self.output_device]
 
 
-replace(torch, "compile", _compile, why="It cannot trace an adapter's tensors.")
 replace(torch.nn.DataParallel, "__init__", _parallel, why="The whole batch runs on one adapter.")

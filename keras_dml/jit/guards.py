@@ -4,6 +4,7 @@ A recording has the model built in: rates, flags, lists, hooks, methods, which t
 walks all that by structure. What it cannot see into counts as user code, or is an obstacle to recording.
 """
 
+import collections
 import dataclasses
 import functools
 import types
@@ -240,6 +241,8 @@ class Snapshot(ObjectWalk):
         vars(function)  # Python makes it when it is first asked for, which would pass for a change.
         self._baseline.add(function)
         self._note(("__code__", id(function.__code__)))
+        if (compiled := libraries.compiled_from(function)) is not None:
+            return self._items([("__wrapped__", compiled)])
         if not libraries.is_library(module):
             return self._users_function(function)
         if self._is_used and not libraries.is_harmless_function(function):
@@ -262,7 +265,7 @@ class ModelVersion:
     """Stands for one state of the model, and is the same object whenever the model is in that state."""
 
     recurs: bool = False  # Whether the model has left this state and come back, as a GAN's halves do.
-    refusals: int = 0
+    refusals: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)  # See `refusal_key`.
 
 
 class Guard:

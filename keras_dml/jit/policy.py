@@ -34,7 +34,24 @@ class Policy:
     waits_until_hot: bool = False  # Whether nothing says that it will be called many times.
     guards_only_models: bool = False  # Whether the user's code is followed only to find the models that it uses.
     unrecordable: str = ""  # What to report of data that a recording cannot take, if anything.
+    is_torchs: bool = False  # Whether it is under `torch.compile`, and so has no `jit_compile`, and maybe no Keras.
     mode: Mode = False
+
+    @property
+    def or_else(self) -> str:
+        """The remedy for code with effects."""
+        if self.is_torchs:
+            return "; move that out of the compiled function"
+        return "; compile with jit_compile=True if that can be left out of most steps"
+
+    @property
+    def keep_it(self) -> str:
+        """The remedy for state that changes."""
+        return f"; keep what changes in a {'tensor, and write that in place' if self.is_torchs else 'Keras variable'}"
+
+    def refusal_key(self, arguments: Arguments) -> int:
+        """What a refusal counts against. A compiled function serves calls of all kinds, such as a prompt and a token."""
+        return hash(arguments.signature) if self.is_torchs else 0
 
     @property
     def traces_again(self) -> bool:
@@ -45,16 +62,13 @@ class Policy:
         """The data of a call as a recording takes it. It raises `Unrecordable` if none can."""
         if not self.is_call:
             return Arguments(data, is_call=False)
-        if torch.is_grad_enabled() and torch_compat.has_saved_tensor_hooks():
-            raise Unrecordable  # A checkpoint counts on the same tensors twice.
         arguments = Arguments(data, is_call=True)
-        if sum(map(_bytes_copied, arguments.tensors)) > backward.MOST_KEPT:
-            raise Unrecordable
+        require_replayable_call(arguments)
         return arguments
 
     def follows(self, snapshot: Snapshot) -> bool:
         """Whether the user's code has to be followed, line by line."""
-        return self.guards_only_models or (self.mode == "auto" and bool(snapshot.user_code))
+        return self.guards_only_models or self.is_torchs or (self.mode == "auto" and bool(snapshot.user_code))
 
     def obstacle(self, snapshot: Snapshot) -> str | None:
         """Why a function with this state may not be recorded, if there is a reason."""
@@ -63,7 +77,8 @@ class Policy:
         if snapshot.obstacle:
             return f"{snapshot.obstacle}; keep that outside the model"
         if snapshot.host_bytes > guards.MAX_HOST_BYTES and self.mode == "auto":
-            return "it holds large arrays on the host; compile with jit_compile=True if they do not change"
+            remedy = "use keras_dml.jit" if self.is_torchs else "compile with jit_compile=True"
+            return f"it holds large arrays on the host; {remedy} if they do not change"
         if self.follows(snapshot) and not Trace.is_possible():
             return DEBUGGED
         if not framework.current.supports_jit(snapshot.layers):
@@ -82,6 +97,21 @@ JIT = Policy(
     unrecordable="its arguments are over 256 MiB, or hold more than plain tensors, numbers, strings and models; "
     "pass smaller batches, as plain tensors",
 )
+COMPILE = Policy(
+    is_call=True,
+    waits_until_hot=True,
+    is_torchs=True,
+    unrecordable="it runs under a checkpoint, or its arguments are over 256 MiB, or hold arrays, or tensors that are "
+    "empty or not plain ones on one adapter; pass small batches, on the adapter",
+    mode="auto",
+)
+
+
+def require_replayable_call(arguments: Arguments) -> None:
+    if torch.is_grad_enabled() and torch_compat.has_saved_tensor_hooks():
+        raise Unrecordable  # A checkpoint counts on the same tensors twice.
+    if sum(map(_bytes_copied, arguments.tensors)) > backward.MOST_KEPT:
+        raise Unrecordable
 
 
 def _bytes_copied(x: Tensor) -> int:

@@ -32,9 +32,8 @@ from keras_dml.tensors import wrappers
 from keras_dml.torch_compat import pytree
 
 Result = TypeVar("Result")
-_RESULTS = (Tensor, int, float, str, type(None))
+_RESULTS = (Tensor, int, float, str, type(None), results.Given)
 _COUNTS_ON_THE_HOST = "its torch optimizer or scheduler counts on the host; use capturable=True, and schedule outside"
-_OR_ELSE = "; compile with jit_compile=True if that can be left out of most steps"
 
 
 class _CallState(threading.local):
@@ -86,11 +85,11 @@ class Recorder:
         earlier = self._cache.entries.get((arguments.signature, version))
         reason = self._policy.obstacle(reach) if closure else None
         if isinstance(reach, ReachableState) and reach.obstacle:
-            reason = reach.obstacle + _OR_ELSE
+            reason = reach.obstacle + self._policy.or_else
         if any(id(x) in reach.tensors or (earlier and id(x) in earlier.reachable) for x in arguments.tensors):
             reason = reason or "one of its arguments is a tensor that it also reaches in another way; pass a clone()"
         if reason:
-            version.refusals += 1
+            version.refusals[self._policy.refusal_key(arguments)] += 1
             self.closure = None
         return reason
 
@@ -110,7 +109,7 @@ class Recorder:
         structures = []
 
         def step(_: Sequence[Tensor]) -> list[object]:
-            leaves, structure = results.flatten(run(before.model), layers)
+            leaves, structure = results.flatten(run(before.model), layers, arguments.given)
             structures.append(structure)
             return leaves
 
@@ -122,7 +121,7 @@ class Recorder:
         is_gated = is_gated or must_gate(arguments.tensors)
         with self._taping(arguments, is_gated, bool(before.reach.user_code), earlier) as tape:
             attempt, after = self._attempt(step, arguments, before, tape)
-            returned = results.unflatten(attempt.results, structures[0], layers)
+            returned = results.unflatten(attempt.results, structures[0], layers, arguments.given)
             key = arguments.signature, after.version
             self._cache.saw(key)
             if self._policy.is_call:
@@ -130,7 +129,8 @@ class Recorder:
             else:
                 recording = attempt.finish(lower)
             if isinstance(recording, str):
-                after.version.refusals = before.version.refusals + 1
+                kind = self._policy.refusal_key(arguments)
+                after.version.refusals[kind] = before.version.refusals[kind] + 1
                 self._cache.entries.pop(key, None)
                 return returned, recording
             is_lazy = isinstance(tape, LazyTape) and tape.run_by(recording.executable, attempt.graph)
@@ -169,7 +169,7 @@ class Recorder:
         """A block with a tape, at whose end all of its kernels have run."""
         is_lazy = self.may_be_lazy(arguments)
         if not (is_lazy and engines.current().views.are_placeholders_free):
-            arena.make_room(framework.current.device(), earlier and earlier.recording.executable.costs[1])
+            arena.make_room(arguments.device, earlier and earlier.recording.executable.costs[1])
         if not is_lazy:
             yield Tape(is_gated)
             return
@@ -208,7 +208,7 @@ class Recorder:
             attempt.tape.refuse(_COUNTS_ON_THE_HOST)
         for reason in _effects(attempt, arguments, before, after):
             attempt.tape.refuse(reason)
-        if self._policy.mode == "auto" and (change := _change(before, after)):
+        if self._policy.mode == "auto" and (change := _change(before, after, self._policy)):
             attempt.tape.refuse(f"it changes {change}")
         return attempt, after
 
@@ -228,13 +228,13 @@ def _effects(attempt: Attempt, arguments: Arguments, before: _Observed, after: _
         yield "it takes other branches from step to step; pass what decides as an argument, or choose with where()"
 
 
-def _change(before: _Observed, after: _Observed) -> str | None:
+def _change(before: _Observed, after: _Observed, policy: Policy) -> str | None:
     """The state in Python that a recorded call has changed, if any."""
     if after.version is before.version and (before.closure is None or before.closure.holds()):
         return None
     if isinstance(before.reach, ReachableState):
-        return before.reach.difference(before.reach.renewed()) + _OR_ELSE
-    return "the attributes of its layers; keep what changes in a Keras variable"
+        return before.reach.difference(before.reach.renewed()) + policy.or_else
+    return "the attributes of its layers" + policy.keep_it
 
 
 def _suspects(

@@ -32,11 +32,11 @@ _LARGE_BATCH = 1 << 18
 _MAX_REFUSALS = 2  # The first may be chance.
 
 
-def is_free() -> bool:
-    """Whether a replay would pass by nothing that this thread is in the middle of."""
+def is_free(by_keras: bool = True) -> bool:
+    """Whether a replay would pass by nothing that this thread is in the middle of. Keras may be left out of that."""
     if thread.is_inside or torch_compat.is_transforming() or tracing.is_busy():
         return False
-    return framework.current.allows_replay()
+    return not by_keras or framework.current.allows_replay()
 
 
 class Replayed:
@@ -88,12 +88,21 @@ class Replayed:
                 self._explain(self._policy.unrecordable)
                 self._count_slow_call()
             return self._eager(data)
+        return self.run(arguments)
+
+    def is_outdated(self) -> bool:
+        """Whether anything that it reaches has changed since its last call."""
+        closure = self._recorder.closure
+        return not self.guard.last_snapshot.holds() or bool(closure and not closure.holds())
+
+    def run(self, arguments: Arguments) -> Any:
+        """Make a call that may be recorded."""
         self.cache.note_call(arguments.signature)
         earlier_checks = self._checks
         self._checks = checks.count()
         if self._policy.waits_until_hot and not self.cache.is_hot(arguments.signature):
             return self._eager(arguments.data)
-        if self._policy.guards_only_models:
+        if self._policy.guards_only_models or self._policy.is_torchs:
             self.cache.drop_unused_objects(arguments.objects)
         if not self.cache.entries and not self.cache.can_pay:
             return self._run_eagerly(arguments)
@@ -132,7 +141,7 @@ class Replayed:
         """Run a call for which there is no recording, and make one if it is due."""
         key = arguments.signature, version
         is_free = self.cache.is_free(key)
-        if not (is_free or self.cache.can_pay) or version.refusals >= _MAX_REFUSALS:
+        if not (is_free or self.cache.can_pay) or version.refusals[self._policy.refusal_key(arguments)] >= _MAX_REFUSALS:
             return self._run_eagerly(arguments)
         obstacle = self._policy.obstacle(snapshot)
         closure = None
@@ -205,7 +214,7 @@ class Replayed:
             self._recorder.was_rejected |= recovery.thread.rejections != rejections
         else:
             if self._reason is None and (model or self.cache.can_pay):
-                arena.make_room(framework.current.device())
+                arena.make_room(arguments.device)
             returned = work()
         if model or self.cache.can_pay:
             self.cache.saw((arguments.signature, self.guard.look()[1]))
@@ -217,7 +226,7 @@ class Replayed:
         returned, now = self._recorder.follow(arguments, work)
         if before and before.key == now.key and isinstance(before.snapshot, ReachableState):
             changed = before.snapshot.difference(now.snapshot)
-            self._explain(f"{changed} has changed between calls; keep what changes in a Keras variable")
+            self._explain(f"{changed} has changed between calls{self._policy.keep_it}")
         return returned
 
     def _count_replay(self) -> None:
@@ -240,7 +249,7 @@ class Replayed:
         else:
             leaves = entry.recording(arguments.tensors)
         self._report_replay(entry, arguments)
-        return results.unflatten(leaves, entry.structure, entry.layers)
+        return results.unflatten(leaves, entry.structure, entry.layers, arguments.given)
 
     def _run_again(
         self, entry: Entry, arguments: Arguments, version: ModelVersion, had_grad: bool, inputs: Sequence[Tensor]
@@ -250,13 +259,15 @@ class Replayed:
             is_same = self.guard.look()[1] is version and (entry.closure is None or entry.closure.holds())
             if not is_same or signatures.settings() != arguments.settings:
                 raise backward.changed_since()
-            version.refusals = _MAX_REFUSALS
+            version.refusals[self._policy.refusal_key(arguments)] = _MAX_REFUSALS
             losses = [list(x._losses) for x in entry.layers]
             self._explain(
                 "its backward pass is differentiated, is batched, or leaves out some of its results" + results.AS_ONE
             )
             try:
-                return results.flatten(self._eager(arguments.rebuilt(iter(inputs))), entry.layers)[0]
+                others = dict(zip(map(id, arguments.tensors), inputs, strict=True))
+                given = [others.get(id(x), x) for x in arguments.given]
+                return results.flatten(self._eager(arguments.rebuilt(iter(inputs))), entry.layers, given)[0]
             finally:
                 for layer, own in zip(entry.layers, losses, strict=True):
                     layer._losses[:] = own
@@ -269,9 +280,10 @@ class Replayed:
     def _count_slow_call(self) -> None:
         self._slow_calls = self._slow_calls + 1 if self._reason else 0
         if self._slow_calls == _LONG:
+            setting = "" if self._policy.is_torchs else "jit_compile=False or "
             reporting.warn_once(
                 f"{self._name} has run eagerly {_LONG} times, which is several times slower than a replay: "
-                f"{self._reason}. The results are right. jit_compile=False or {VARIABLE}=off silences this."
+                f"{self._reason}. The results are right. {setting}{VARIABLE}=off silences this."
             )
 
 

@@ -1,5 +1,6 @@
 """A function's results as a recording holds them, and the checks that a replay can give all of them back."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -18,13 +19,24 @@ AS_ONE = "; put keras_dml.jit around the whole step, and return plain tensors fr
 AnyRecording = Recording | spent.Spent | backward.Differentiable
 
 
-def flatten(results: object, layers: Sequence[Layer]) -> tuple[list[object], pytree.TreeSpec]:
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """Stands for an argument that is returned as it came."""
+
+    place: int
+
+
+def flatten(results: object, layers: Sequence[Layer], given: Sequence[object]) -> tuple[list[object], pytree.TreeSpec]:
     """The leaves and the structure of the results, together with what the layers gave to `add_loss`."""
-    return pytree.tree_flatten((results, {at: list(x._losses) for at, x in enumerate(layers) if x._losses}))
+    losses = {at: list(x._losses) for at, x in enumerate(layers) if x._losses}
+    places = {id(x): Given(at) for at, x in enumerate(given)}
+    leaves, structure = pytree.tree_flatten((results, losses), (lambda x: id(x) in places) if places else None)
+    return [places.get(id(x), x) for x in leaves], structure
 
 
-def unflatten(leaves: list[object], structure: pytree.TreeSpec, layers: Sequence[Layer]) -> object:
+def unflatten(leaves: list[object], structure: pytree.TreeSpec, layers: Sequence[Layer], given: Sequence[object]) -> object:
     """The results again. The layers' losses go back where `model.losses` looks for them."""
+    leaves = [given[x.place] if type(x) is Given else x for x in leaves]
     results, losses = pytree.tree_unflatten(leaves, structure)
     for at, layer in enumerate(layers):
         if layer._losses or at in losses:

@@ -107,14 +107,28 @@ class Arguments:
         """What the function is given. A step may take its batch apart, so it gets containers of its own."""
         return self._data if self._is_call else self.rebuilt(iter(self.tensors))
 
-    def _admit(self, x: object) -> Any:
-        if isinstance(x, Tensor) and not (self._is_call and isinstance(x, torch.nn.Parameter)):
-            if x.layout is not torch.strided or x.is_meta or not border.is_plain(x):
-                raise Unrecordable
-            if x.is_inference() if self._is_call else x.requires_grad:
-                raise Unrecordable
-            return _moved(x)
-        return _moved(x) if isinstance(x, np.ndarray) else x
+    @property
+    def device(self) -> torch.device:
+        return framework.current.device()
+
+    @property
+    def given(self) -> list[object]:
+        """Those that may be among the results, where a replay puts its own call's."""
+        return []
+
+    def _admit(self, x: Any) -> Any:
+        is_data = self._require_plain(x) if isinstance(x, Tensor) else isinstance(x, np.ndarray)
+        return _moved(x) if is_data else x
+
+    def _require_plain(self, x: Tensor) -> bool:
+        """Refuse a tensor that cannot be an input. Gives false for a parameter, which counts by its identity."""
+        if self._is_call and isinstance(x, torch.nn.Parameter):
+            return False
+        if x.layout is not torch.strided or x.is_meta or not border.is_plain(x):
+            raise Unrecordable
+        if x.is_inference() if self._is_call else x.requires_grad:
+            raise Unrecordable
+        return True
 
     def _describe(self, x: Any) -> Any:
         kind = type(x)

@@ -18,12 +18,17 @@ _RECORDS: dict[type, str] = {
     functools.cached_property: "lock",
     wrappers.Wrapper: "root fetch_root",  # `rebinding` tells when it gets another buffer.
 }
+# The same by name, for a library that is not imported here. These are `generate`'s, and no forward pass reads them.
+_NAMED_RECORDS = {
+    "transformers.generation.utils.GenerationMixin": "_cache _previous_max_cache_length _compiled_call "
+    "_last_compile_config generation_config"
+}
 _CLASS_CACHES = {"__slotnames__", "__annotations__", "_abc_impl"}  # Python's own, which it makes when first needed.
 
 
 def is_watched(kind: type) -> bool:
     """Whether the members of a library's class are guarded: a layer's or an optimizer's are, and a tensor's are not."""
-    is_torch = str(kind.__module__).startswith("torch.") and structure.is_python(kind)
+    is_torch = str(kind.__module__).startswith(("torch.", "transformers.")) and structure.is_python(kind)
     return (libraries.is_keras(kind) or is_torch) and not issubclass(kind, torch.Tensor)
 
 
@@ -55,6 +60,8 @@ class Bookkeeping:
 
     def __init__(self, bases: list[type]) -> None:
         self._records = {name for base in bases for name in _RECORDS.get(base, "").split()}
+        for base in bases:
+            self._records.update(_NAMED_RECORDS.get(f"{base.__module__}.{base.__name__}", "").split())
         self._named = frozenset().union(*map(names_in, bases))
 
     def is_used_by_models(self, name: str) -> bool:

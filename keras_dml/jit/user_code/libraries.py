@@ -17,17 +17,20 @@ _STATELESS = (*_KERAS, "torch", "contextlib", "functools")
 # Their code is not followed, so a call into them must be harmless by these lists.
 _LIBRARIES = {*_KERAS, "torch", *engines.LIBRARIES, "numpy", "optree", "ml_dtypes", "absl"}
 _LIBRARIES |= {"typing_extensions", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES |= {"transformers", "huggingface_hub", "packaging"}  # The first calls the other two.
 _LIBRARIES |= {"platformdirs"}  # The check of a driver calls it, inside the first steps.
 _HARMLESS = re.compile(
     r"(keras|keras_hub|keras_dml|torch|numpy|optree|builtins|math|cmath|_?operator|itertools|_?functools"
     r"|_?collections|contextlib|typing|copy|dataclasses|enum|_?abc|numbers|re|argparse|types|array"
-    r"|typing_extensions|namedtuple_\w+)(\.|$)"
+    r"|transformers|typing_extensions|namedtuple_\w+)(\.|$)"
 )
 _BUT_NOT = re.compile(
     r"numpy\.(random|ctypeslib|testing)"
     r"|keras_dml\.(activation|reporting|profiling|software|cuda|device_module|dispatch|runtime)"
     r"|torch\.(accelerator|xpu|mps|mtia|numa|export|monitor)"
     r"|torch\.(cuda|distributed|hub|jit|onnx|profiler|random|serialization|multiprocessing|backends|_dynamo)"
+    r"|transformers\.(trainer|training_args|pipelines|data|commands|cli|hf_argparser|generation\.streamers"
+    r"|integrations\.integration_utils|utils\.(logging|notebook)|(.*\.)?(\w*processing|tokenization|feature_extraction))"
     r"|torch\.utils\.(?!checkpoint|_pytree|_contextlib)"
     r"|keras\.src\.(saving\.(?!keras_saveable)|callbacks|datasets|visualization|backend\.common\.global_state"
     r"|utils\.(io_|file_|rng_|image_|summary_|progbar|model_visualization))"
@@ -37,6 +40,7 @@ _NAMES = """print input open exec eval globals locals id hash breakpoint __impor
     load loadtxt genfromtxt fromfile fromregex memmap save savez savez_compressed savetxt tofile dump save_weights
     load_weights summary export compile fit evaluate predict predict_on_batch train_on_batch test_on_batch
     manual_seed data_ptr const_data_ptr _version get_num_threads elapsed_time
+    from_pretrained save_pretrained push_to_hub to_json_file from_json_file cached_file
     cache_clear cache_info __globals__ __closure__ __subclasses__"""
 WITH_EFFECTS = frozenset(_NAMES.split())
 # Models call these of torch's everywhere. Two say no wherever a step is replayed, and one notes only its first call.
@@ -91,6 +95,12 @@ def foreign_code(function: object) -> types.FunctionType | None:
             inner = [getattr(each, name) for name in ("__func__", "fget") if hasattr(type(each), name)]
         waiting += [x for x in inner if callable(x) and not any(x is known for known in waiting)]
     return None
+
+
+def compiled_from(function: types.FunctionType) -> object:
+    """What `torch.compile` was given, if it made this. `functools.wraps` copies the note to other wrappers."""
+    code, original = vars(function).get("_keras_dml_compiled", (None, None))
+    return original if code is function.__code__ else None
 
 
 def is_native_function(value: object) -> bool:

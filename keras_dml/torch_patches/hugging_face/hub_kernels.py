@@ -11,7 +11,6 @@ import torch
 from keras_dml import patching
 from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch
-from keras_dml.torch_patches import transformers_steps
 
 
 def _kernelize(original: Function, model: Any, *, device: Any = None, **options: Any) -> Any:
@@ -20,11 +19,7 @@ def _kernelize(original: Function, model: Any, *, device: Any = None, **options:
 
 
 def install() -> None:
-    """Patch transformers, if it has been imported. The start-up hook calls this for a later import."""
-    transformers_steps.install()
-    if hasattr(module := sys.modules.get("transformers.integrations.hub_kernels"), "_kernels_kernelize"):
+    module = sys.modules.get("transformers.integrations.hub_kernels")
+    if hasattr(module, "_kernels_kernelize") and not patching.declared(__name__):
         patch(module, "_kernels_kernelize", why="It has no kernels for an adapter.", group=__name__)(_kernelize)
         patching.apply(__name__)
-
-
-install()

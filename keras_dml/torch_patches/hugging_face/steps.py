@@ -68,7 +68,6 @@ def _rand(original: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def install() -> None:
-    """Patch transformers, if it has been imported."""
     module = sys.modules.get("transformers.utils.import_utils")
     name = "is_tracing" if hasattr(module, "is_tracing") else "is_torchdynamo_compiling"
     if not hasattr(module, name) or patching.declared(__name__):
