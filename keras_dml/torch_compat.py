@@ -205,6 +205,15 @@ def compile_context() -> type | None:
     return getattr(sys.modules.get(f"{DYNAMO}.eval_frame"), "OptimizeContext", None)
 
 
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Whether its `compile` has been called."""
+    return module._compiled_call_impl is not None
+
+
 def mark_as_compiled(wrapper: Callable[..., Any]) -> None:
     """Let torch take off a wrapper of a compiled function, as it does its own, when that is compiled again."""
     vars(wrapper)["_torchdynamo_wrapper_id"] = id(wrapper)

@@ -19,10 +19,11 @@ _LIBRARIES = {*_KERAS, "torch", *engines.LIBRARIES, "numpy", "optree", "ml_dtype
 _LIBRARIES |= {"typing_extensions", *sys.stdlib_module_names} - {"__main__"}
 _LIBRARIES |= {"transformers", "huggingface_hub", "packaging"}  # The first calls the other two.
 _LIBRARIES |= {"platformdirs"}  # The check of a driver calls it, inside the first steps.
+_HUB_KERNELS = "kernels._internals."  # It wraps transformers's layers. A user's module may have the first name.
 _HARMLESS = re.compile(
     r"(keras|keras_hub|keras_dml|torch|numpy|optree|builtins|math|cmath|_?operator|itertools|_?functools"
     r"|_?collections|contextlib|typing|copy|dataclasses|enum|_?abc|numbers|re|argparse|types|array"
-    r"|transformers|typing_extensions|namedtuple_\w+)(\.|$)"
+    r"|transformers|kernels|typing_extensions|namedtuple_\w+)(\.|$)"
 )
 _BUT_NOT = re.compile(
     r"numpy\.(random|ctypeslib|testing)"
@@ -57,7 +58,7 @@ _NATIVE_FUNCTIONS = (
 
 @functools.cache
 def is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES or str(module).startswith("namedtuple_")
+    return str(module).partition(".")[0] in _LIBRARIES or str(module).startswith(("namedtuple_", _HUB_KERNELS))
 
 
 @functools.cache

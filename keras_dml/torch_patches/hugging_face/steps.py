@@ -24,6 +24,7 @@ _PEEKING = {
     "_ignore_bidirectional_mask_sdpa": ("padding_mask",),
     "find_packed_sequence_indices": ("position_ids",),
     "warn_if_padding_and_no_attention_mask": ("input_ids",),
+    "forward": ("past_key_values_length",),  # With a static cache, an older decoder makes a mask of ones that long.
 }
 _LAYER_DROP = "its LayerDrop skips layers by a draw on the host; set each layerdrop in the model's config to 0"
 
