@@ -82,7 +82,9 @@ class ObjectArguments(Arguments):
             now = ObjectArguments(self._data, self._device)
         except Unrecordable:
             return False
-        return (now.layout, now.objects) == (self.layout, self.objects) and all(map(operator.is_, now.given, self.given))
+        return (now.layout, now.objects) == (self.layout, self.objects) and all(
+            map(operator.is_, now.given, self.given)
+        )
 
     def rebuilt(self, tensors: Iterator[Tensor]) -> Any:
         if not self.are_unchanged():

@@ -141,7 +141,10 @@ class Replayed:
         """Run a call for which there is no recording, and make one if it is due."""
         key = arguments.signature, version
         is_free = self.cache.is_free(key)
-        if not (is_free or self.cache.can_pay) or version.refusals[self._policy.refusal_key(arguments)] >= _MAX_REFUSALS:
+        if (
+            not (is_free or self.cache.can_pay)
+            or version.refusals[self._policy.refusal_key(arguments)] >= _MAX_REFUSALS
+        ):
             return self._run_eagerly(arguments)
         obstacle = self._policy.obstacle(snapshot)
         closure = None

@@ -34,7 +34,9 @@ def flatten(results: object, layers: Sequence[Layer], given: Sequence[object]) -
     return [places.get(id(x), x) for x in leaves], structure
 
 
-def unflatten(leaves: list[object], structure: pytree.TreeSpec, layers: Sequence[Layer], given: Sequence[object]) -> object:
+def unflatten(
+    leaves: list[object], structure: pytree.TreeSpec, layers: Sequence[Layer], given: Sequence[object]
+) -> object:
     """The results again. The layers' losses go back where `model.losses` looks for them."""
     leaves = [given[x.place] if type(x) is Given else x for x in leaves]
     results, losses = pytree.tree_unflatten(leaves, structure)

@@ -115,6 +115,9 @@ def isin(x: Tensor, among: Any, *, assume_unique: bool = False, invert: bool = F
         raise Unsupported("it takes no bool")
     if not isinstance(among, Tensor):
         return (x != among) if invert else (x == among)
+    if among.numel() == 1:  # A vector, so that it takes part in promotion.
+        found = (x[..., None] == among.reshape(1)).squeeze(-1)
+        return ~found if invert else found
     if x.numel() * among.numel() > 64 * _MAX_COMPARISONS:
         raise Unsupported("sorting on the CPU is faster than this many comparisons")
     found = torch.zeros_like(x, dtype=torch.bool)

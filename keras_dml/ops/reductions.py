@@ -143,10 +143,21 @@ def largest_number(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
     return reduce(reduction.amax, x, axes, keepdim)
 
 
+def _has_one_term(x: Tensor, axes: Shape) -> bool:
+    return all(x.shape[axis] == 1 for axis in axes)
+
+
+def _only_term(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
+    """A reduction over axes of size 1, as over a batch of one. It is a copy."""
+    return (x if keepdim else x.squeeze(axes)).clone(memory_format=torch.contiguous_format)
+
+
 @kernel(aten.amax.default, note="NaN is kept.")
 def amax(x: Tensor, dims: Dims = (), keepdim: bool = False) -> Tensor:
     axes = axes_of(x, dims)
     wide = cast(x, computing(x.dtype))
+    if x.dtype is torch.int64 and _has_one_term(x, axes):
+        return _only_term(wide, axes, keepdim)
     result = comparable(largest_number(comparable(wide), axes, keepdim))
     if x.dtype is torch.int64:  # The native search starts from a value that is not the lowest in its own order.
         lowest = torch.iinfo(x.dtype).min
@@ -176,8 +187,11 @@ def _quantifier(every: bool) -> Callable[..., Tensor]:
         """A maximum. The native kernel goes through the host."""
         truth = cast(x, torch.bool)
         if isinstance(dims, int) or dims is None or dims:
-            witnesses = largest_number(cast(~truth if every else truth, torch.int32), axes_of(x, dims), keepdim)
-            truth = witnesses == int(not every)
+            axes = axes_of(x, dims)
+            if _has_one_term(x, axes):
+                truth = _only_term(truth, axes, keepdim)
+            else:
+                truth = largest_number(cast(~truth if every else truth, torch.int32), axes, keepdim) == int(not every)
         return truth.to(torch.uint8 if x.dtype is torch.uint8 else torch.bool, copy=truth is x)
 
     return quantify

@@ -12,6 +12,7 @@ from torch import Tensor
 from keras_dml import environment, patching, reporting
 from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.patching import Function, patch
+from keras_dml.runtime import native
 from keras_dml.torch_patches.hugging_face import static_caches
 
 _STATIC = 'model.generation_config.cache_implementation = "static"'
@@ -68,7 +69,9 @@ def _too_long(model: Any, call: _Call, inputs: list[object]) -> str | None:
     prompt = next((x.shape[1] for x in inputs if isinstance(x, Tensor) and x.ndim == 2), 0)
     start = f"{type(model).__name__} has positions for {limit} tokens"
     if prompt > limit:
-        return f"{start}, and the prompt has {prompt}. Shorten it, as by truncation=True and the tokenizer's max_length."
+        return (
+            f"{start}, and the prompt has {prompt}. Shorten it, as by truncation=True and the tokenizer's max_length."
+        )
     if call.length > limit + 1:
         room = limit if model.config.is_encoder_decoder else limit - prompt
         remedy = f"Pass max_new_tokens={room} or less, or shorten the prompt" if room else "Shorten the prompt"
@@ -97,6 +100,26 @@ def _prepare_cache(original: Function, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _prepare_inputs(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a token's positions and mask on the host. On the adapter that is half as many dispatches as the model."""
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    is_plain = all(native.is_dml(x) and not x.is_floating_point() for x in tensors)
+    if not (_thread.call and _thread.call.loan and is_plain and model.config._attn_implementation in ("sdpa", "eager")):
+        return original(model, *args, **kwargs)
+    copies = {id(x): x.cpu() for x in tensors}
+    inputs = original(
+        model, *[copies.get(id(x), x) for x in args], **{k: copies.get(id(x), x) for k, x in kwargs.items()}
+    )
+    unchanged = {id(copies[id(x)]): x for x in tensors}
+
+    def back(x: Any) -> Any:
+        if type(x) is dict:  # Masks, by the kind of layer.
+            return {name: back(each) for name, each in x.items()}
+        return unchanged[id(x)] if id(x) in unchanged else x.to(model.device) if isinstance(x, Tensor) else x
+
+    return back(inputs)
+
+
 def _would_replay(model: Any, config: Any, named: dict[str, Any]) -> bool:
     """Whether a token's step is the same each time. Beams replace the cache, and a full window counts on the host."""
     text = model.config.get_text_config(decoder=True)
@@ -114,4 +137,8 @@ def install() -> None:
         patch(mixin, "generate", why="Its errors name no remedy.", group=__name__)(_generate)
         why = "A recording serves one static cache."
         patch(mixin, "_prepare_cache_for_generation", why=why, group=__name__)(_prepare_cache)
+        if sys.modules["transformers"].__version__.startswith("4."):  # Later ones have the position in the cache.
+            patch(mixin, "prepare_inputs_for_generation", why="It is slow on an adapter.", group=__name__)(
+                _prepare_inputs
+            )
         patching.apply(__name__)
