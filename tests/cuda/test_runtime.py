@@ -172,17 +172,23 @@ def test_autocast_and_the_scaler(redirected, device):
         assert scaler.get_scale() == 2
 
 
-@pytest.mark.parametrize(
-    ("wrap", "prefix"),
-    [(lambda x: torch.nn.DataParallel(x), "module."), (lambda x: torch.compile(x, mode="default"), "_orig_mod.")],
-)
-def test_wrappers_for_speed_run_the_model_as_it_is(redirected, wrap, prefix):
+def test_a_compiled_model_is_replayed(redirected):
+    module, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    expected = module(x)
+    compiled = torch.compile(module, mode="default").cuda()
+    with keras_dml.track() as report:
+        for _ in range(8):
+            torch.testing.assert_close(compiled(x.cuda()).cpu(), expected)
+    assert report.batches["Linear.forward"].replayed
+
+
+def test_data_parallel_runs_the_model_as_it_is(redirected):
     module, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
     expected = module(x)
     with pytest.warns(UserWarning, match="DirectML"):
-        wrapped = wrap(module).cuda()
+        wrapped = torch.nn.DataParallel(module).cuda()
     torch.testing.assert_close(wrapped(x.cuda()).cpu(), expected)
-    assert list(wrapped.state_dict()) == [f"{prefix}weight", f"{prefix}bias"]
+    assert list(wrapped.state_dict()) == ["module.weight", "module.bias"]
 
 
 REFUSED = {
