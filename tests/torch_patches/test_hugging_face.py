@@ -16,7 +16,7 @@ SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_atten
 DECODER = {**SIZES, "intermediate_size": 16, "num_key_value_heads": 1, "head_dim": 8, "initializer_range": 0.3}
 OPTIONS = {
     "gpt2": {**SIZES, "n_positions": 24, "initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 2},
-    "t5": {**SIZES, "d_kv": 8, "d_ff": 16, "decoder_start_token_id": 0},
+    "t5": {**SIZES, "num_layers": 2, "d_kv": 8, "d_ff": 16, "decoder_start_token_id": 0},
     "bart": {**SIZES, "decoder_layers": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16},
 }
 

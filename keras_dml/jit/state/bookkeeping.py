@@ -21,7 +21,7 @@ _RECORDS: dict[type, str] = {
 # The same by name, for a library that is not imported here. These are `generate`'s, and no forward pass reads them.
 _NAMED_RECORDS = {
     "transformers.generation.utils.GenerationMixin": "_cache _previous_max_cache_length _compiled_call "
-    "_last_compile_config generation_config"
+    "_last_compile_config"
 }
 _CLASS_CACHES = {"__slotnames__", "__annotations__", "_abc_impl"}  # Python's own, which it makes when first needed.
 

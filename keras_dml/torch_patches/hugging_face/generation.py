@@ -45,6 +45,8 @@ def _generate(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> A
     try:
         result = original(model, *args, **kwargs)
     except (IndexError, RuntimeError) as error:
+        if call:  # transformers 4 would keep a half-made cache, and fail on that in the next call.
+            vars(model).pop("_cache", None)
         if call and isinstance(error, torch.OutOfMemoryError):
             error.args = (str(error).removesuffix(_SMALLER) + _SMALLER,)
         elif call and (reason := _too_long(model, call, [*args[:1], *map(kwargs.get, ("inputs", "input_ids"))])):
