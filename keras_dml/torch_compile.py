@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -72,7 +72,8 @@ def _compile(original: Function, context: Any, function: Any) -> Any:
         return ours()(device, args, kwargs)
 
     torch_compat.mark_as_compiled(compiled)
-    vars(compiled)["_keras_dml_compiled"] = compiled.__code__, function  # For `libraries.compiled_from`.
+    # For `libraries.compiled_from`.
+    vars(compiled)["_keras_dml_compiled"] = cast(types.FunctionType, compiled).__code__, function
     return compiled
 
 

@@ -102,7 +102,7 @@ class RecordingCache:
         return self._credit + RECORDING >= 0
 
     def is_free(self, key: Key) -> bool:
-        """Whether this shape keeps coming back to a model that has a recording for another, and there is room for it."""
+        """Whether this shape keeps coming back to a model that has a recording for another, and there is room."""
         if self._returns[key[0]] < _RETURNS or key in self._made:
             return False
         return any(version is key[1] for _, version in list(self.entries)) and not self._is_full(0)

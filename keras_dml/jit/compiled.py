@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class Compiled:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._name = _name(function)
-        self._known: dict[Hashable, _Objects] = {}
+        self._known: dict[tuple, _Objects] = {}
 
     def __call__(self, device: torch.device, args: tuple, kwargs: dict[str, Any]) -> Any:
         if thread.is_inside or not policy.effective_mode("auto"):

@@ -56,7 +56,7 @@ class ObjectArguments(Arguments):
         return super()._describe(x)
 
     def _describe_object(self, x: Any) -> Any:
-        kind = type(x)
+        kind: Any = type(x)
         parts = _structure(kind)
         is_python = parts.base is object and parts.has_dict and not parts.is_opaque and not parts.slots(x)
         is_record = isinstance(x, _RECORDS) or dataclasses.is_dataclass(kind)

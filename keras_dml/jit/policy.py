@@ -50,7 +50,7 @@ class Policy:
         return f"; keep what changes in a {'tensor, and write that in place' if self.is_torchs else 'Keras variable'}"
 
     def refusal_key(self, arguments: Arguments) -> int:
-        """What a refusal counts against. A compiled function serves calls of all kinds, such as a prompt and a token."""
+        """What a refusal counts against. A compiled function serves unlike calls, such as a prompt and a token."""
         return hash(arguments.signature) if self.is_torchs else 0
 
     @property

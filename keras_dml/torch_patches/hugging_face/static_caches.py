@@ -2,7 +2,6 @@
 
 import copy
 import sys
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 
 _CACHES = "transformers.cache_utils"
-_kept: weak.KeyDictionary[Any, tuple[Hashable, Any]] = weak.KeyDictionary()  # By the model, between its calls.
+_kept: weak.KeyDictionary[Any, tuple[object, Any]] = weak.KeyDictionary()  # By the model, between its calls.
 
 
 def name_in(inputs: dict[str, Any]) -> str | None:
@@ -57,7 +56,7 @@ class Loan:
 
 
 def _drop_idle_windows(layers: list[Any], length: int) -> None:
-    """Put plain layers in place of sliding ones that will never slide. Those count on the host, which no replay does."""
+    """Put plain layers in place of sliding ones that will never slide. Those count on the host."""
     caches: Any = sys.modules[_CACHES]
     sizes = {getattr(x, "max_cache_len", 0) for x in layers}
     if len(sizes) == 1 and min(sizes) >= length:
