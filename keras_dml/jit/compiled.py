@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from keras_dml import reporting
-from keras_dml.jit import framework, policy, replayed
+from keras_dml.jit import policy, replayed
 from keras_dml.jit.guards import Snapshot
 from keras_dml.jit.object_arguments import ObjectArguments
 from keras_dml.jit.recorder import thread
@@ -17,7 +17,6 @@ from keras_dml.jit.replayed import Replayed
 from keras_dml.jit.signatures import Unrecordable
 from keras_dml.jit.state import structure
 
-_INFERENCE = "it runs in inference mode; use torch.no_grad()"
 _UNSTEADY = (
     "it is given a new {0} each time, or replaces what that holds; pass the same one, and write its tensors in place, "
     "as a static cache does"
@@ -48,8 +47,8 @@ class Compiled:
     def __call__(self, device: torch.device, args: tuple, kwargs: dict[str, Any]) -> Any:
         if thread.is_inside or not policy.effective_mode("auto"):
             return self._function(*args, **kwargs)
-        if not replayed.is_free(by_keras=framework.current.device().type != "cpu"):
-            return self._eagerly(args, kwargs, _INFERENCE if torch.is_inference_mode_enabled() else None)
+        if not replayed.is_free(is_torchs=True):
+            return self._eagerly(args, kwargs, None)
         try:
             arguments = ObjectArguments((args, kwargs), device)
         except Unrecordable:

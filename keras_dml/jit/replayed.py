@@ -32,11 +32,14 @@ _LARGE_BATCH = 1 << 18
 _MAX_REFUSALS = 2  # The first may be chance.
 
 
-def is_free(by_keras: bool = True) -> bool:
-    """Whether a replay would pass by nothing that this thread is in the middle of. Keras may be left out of that."""
-    if thread.is_inside or torch_compat.is_transforming() or tracing.is_busy():
+def is_free(is_torchs: bool = False) -> bool:
+    """Whether a replay would pass by nothing that this thread is in the middle of.
+
+    A call under `torch.compile` may be in inference mode, and Keras may be on the CPU meanwhile.
+    """
+    if thread.is_inside or torch_compat.is_transforming() or tracing.is_busy(may_infer=is_torchs):
         return False
-    return not by_keras or framework.current.allows_replay()
+    return (is_torchs and framework.current.device().type == "cpu") or framework.current.allows_replay()
 
 
 class Replayed:

@@ -126,7 +126,8 @@ class Arguments:
             return False
         if x.layout is not torch.strided or x.is_meta or not border.is_plain(x):
             raise Unrecordable
-        if x.is_inference() if self._is_call else x.requires_grad:
+        is_stray = x.is_inference() and not torch.is_inference_mode_enabled()
+        if is_stray if self._is_call else x.requires_grad:
             raise Unrecordable
         return True
 
@@ -187,4 +188,4 @@ def settings() -> Hashable:
     """The global settings that a recording has built in."""
     autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
     of_torch = torch.is_grad_enabled(), torch.get_default_dtype(), autocast, frozenset(registry.forced)
-    return framework.current.settings(), of_torch
+    return framework.current.settings(), of_torch, torch.is_inference_mode_enabled()

@@ -201,9 +201,9 @@ class Program:
         kind = "a model" if self.is_model else "jit"
         return "\n".join(map(str, [f"seed {self.seed}, {kind}", body, self.returned, *self.rounds]))
 
-    def run(self, device):
-        """All that the program saw, in order. The last is the error that ended it, if any."""
-        run = _Run(self, device)
+    def run(self, device, wrap=None):
+        """All that the program saw, in order. The last is the error that ended it, if any. `wrap` replaces `jit`."""
+        run = _Run(self, device, wrap)
         try:
             for each in self.rounds:
                 run.round(*each)
@@ -235,9 +235,9 @@ class _Model(keras.Model):
 
 
 class _Run:
-    def __init__(self, program, device):
+    def __init__(self, program, device, wrap):
         self._device, self._generator = device, torch.Generator().manual_seed(program.seed)
-        self._is_model = program.is_model
+        self._is_model = program.is_model or wrap
         weights = [torch.nn.Parameter(self._new()) for _ in range(3)]
         self._world = types.SimpleNamespace(
             weights=weights,
@@ -250,7 +250,7 @@ class _Run:
         self._encoder, self._leaf = self._new().requires_grad_(), self._new().requires_grad_()
         self._data, self._last, self._later, self._held = self._new(SIZE), self._new(), [], []
         function = _function(program.body, program.returned, self._world)
-        self._call = _Model(function) if program.is_model else keras_dml.jit(function)
+        self._call = (wrap or (_Model if program.is_model else keras_dml.jit))(function)
         self.log, self.everything = [], [self._encoder, self._leaf, self._data]
 
     def _new(self, *more):

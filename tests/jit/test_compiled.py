@@ -190,7 +190,7 @@ def test_an_object_that_counts_stays_eager(device):
     assert not replays(report) and "step" in report.eager_steps["count"]
 
 
-@pytest.mark.parametrize("first", ["keras_dml", "torch._dynamo"])
+@pytest.mark.parametrize("first", ["keras_dml", pytest.param("torch._dynamo", marks=pytest.mark.full)])
 def test_a_function_may_be_compiled_before_an_adapter_is_open(first, run_python):
     code = f"""
         import os, sys

@@ -71,10 +71,27 @@ def test_a_later_call_replays_every_token_and_gives_the_cpus(name, device):
     assert replays(report) >= NEW - 2, report
 
 
-def test_sampling_draws_what_eager_calls_do(device):
+@pytest.mark.unpoisoned
+def test_the_loop_between_replayed_tokens_takes_few_dispatches(device, counters):
+    model = compiled(build("llama"), device)
+    marks = []
+
+    def mark(*_):
+        torch.privateuseone.synchronize()
+        marks.append(counters().dispatches)
+
+    model.register_forward_pre_hook(mark)
+    model.register_forward_hook(mark)
+    model.generate(padded(0, device)["input_ids"][:1], max_new_tokens=4, min_new_tokens=4, pad_token_id=0)
+    assert 0 < marks[-2] - marks[-3] < 70
+
+
+@pytest.mark.filterwarnings("ignore:generate is several")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_sampling_draws_what_eager_calls_do(mode, device):
     model = build("llama").to(device)
     expected = generate(model, do_sample=True, cache_implementation="static").tolist()
-    with keras_dml.track() as report:
+    with keras_dml.track() as report, mode():
         assert generate(compiled(model, device), do_sample=True).tolist() == expected
     assert replays(report)
 
@@ -126,6 +143,25 @@ def test_an_encoder_is_replayed_on_padded_batches_and_its_config_is_guarded(devi
     assert replays(report)
     model.config.return_dict = False
     assert type(fast(**padded(0, device))) is tuple
+
+
+@pytest.mark.keras
+def test_a_keras_step_that_holds_an_encoder_is_replayed_by_default(device):
+    import keras
+
+    class Encoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.net = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=16)).eval().to(device)
+
+        def call(self, batch):
+            return self.net(**batch).pooler_output
+
+    model, batch = Encoder(), {name: x.repeat(6, 1) for name, x in padded(1, "cpu").items()}
+    with keras_dml.track() as report:
+        found = model.predict(batch, batch_size=2, verbose=0)
+    assert replays(report), report
+    torch.testing.assert_close(found[-2:], found[:2])
 
 
 def advice(model, **options):

@@ -27,8 +27,9 @@ def run_untraced(op: OpOverload, args: tuple, kwargs: dict) -> Any:
         return native.execute(op, args, kwargs)
 
 
-def is_busy() -> bool:
+def is_busy(may_infer: bool = False) -> bool:
     """Whether something else is watching or changing this thread's operators, which a replay would pass by."""
     watched = torch_compat.dispatch_mode_count() or torch_compat.function_mode_count() or torch.jit.is_tracing()
     is_traced = native.thread.tracer or registry.observer or not torch_compat.allows_saved_tensor_hooks()
-    return bool(watched or is_traced or torch.is_anomaly_enabled() or torch.is_inference_mode_enabled())
+    infers = torch.is_inference_mode_enabled() and not may_infer
+    return bool(watched or is_traced or torch.is_anomaly_enabled() or infers)

@@ -130,7 +130,7 @@ def _would_replay(model: Any, config: Any, named: dict[str, Any]) -> bool:
     is_plain = named.get("generation_mode") in ("greedy_search", "sample") and not config.is_assistant
     is_steady = named["max_cache_length"] <= window and "dynamic" not in rope and "longrope" not in rope
     is_supported = getattr(model, "_can_compile_fullgraph", False) and not getattr(model, "hf_quantizer", None)
-    return is_plain and is_steady and is_supported and not torch.is_inference_mode_enabled()
+    return is_plain and is_steady and is_supported
 
 
 def install() -> None:
