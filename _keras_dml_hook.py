@@ -107,9 +107,13 @@ def _import_patched(module: "ModuleType", execute: "Callable[[], None]") -> None
 
 
 def _import_compiler(module: "ModuleType", execute: "Callable[[], None]") -> None:
-    """A function may be compiled before any adapter is open, as by a decorator."""
     execute()
-    if package is not None:
+    patch_compiler()
+
+
+def patch_compiler() -> None:
+    """Patch it once both it and keras_dml are imported. A decorator may compile before any adapter is open."""
+    if package is not None and "torch._dynamo" in sys.modules:
         from keras_dml import torch_compile
 
         torch_compile.install()

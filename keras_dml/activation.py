@@ -25,8 +25,7 @@ if TYPE_CHECKING:
 Holder = TypeVar("Holder")
 
 _keras_dml_hook.package = sys.modules["keras_dml"]
-if "torch._dynamo" in sys.modules:  # The hook sees only a later import.
-    importlib.import_module("keras_dml.torch_compile").install()
+_keras_dml_hook.patch_compiler()
 
 _lock = threading.RLock()
 _chosen = False

@@ -205,6 +205,14 @@ def compile_context() -> type | None:
     return getattr(sys.modules.get(f"{DYNAMO}.eval_frame"), "OptimizeContext", None)
 
 
+def without_frame(function: Any) -> Any:
+    """What the user has compiled. torch puts a function around its own modules, so as to have a frame to trace."""
+    is_wrapper = getattr(function, "__globals__", {}).get("__name__") == f"{DYNAMO}.external_utils"
+    return (
+        getattr(function, "__wrapped__", function) if is_wrapper and function.__code__.co_name == "inner" else function
+    )
+
+
 def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

@@ -58,6 +58,7 @@ def _compile(original: Function, context: Any, function: Any) -> Any:
     theirs = original(context, function)
     if not isinstance(theirs, types.FunctionType) or torch_compat.is_for_export(context):
         return theirs  # A module or a class comes here again, with its method.
+    function = torch_compat.without_frame(function)
 
     @functools.cache
     def ours() -> Function:

@@ -130,3 +130,15 @@ def test_sums_of_columns(device, shape, layout):
     for keepdim in (False, True):
         check(device, torch.sum, values(shape).requires_grad_(), 0, keepdim, layout=layout)
     check(device, torch.sum, torch.tensor([[1, 1, torch.inf, torch.inf], [2, torch.nan, 1, -torch.inf]]), 0)
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_one_term_is_copied_and_not_searched(keepdim, device, counters):
+    x = torch.tensor([[3_000_000_000], [0], [-(2**63)]])
+    for work in (torch.amax, torch.any, torch.all, lambda y, *_: torch.isin(y, y[0])):
+        on_adapter = x.to(device)
+        work(on_adapter, 1, keepdim).cpu()
+        before = counters()
+        found = work(on_adapter, 1, keepdim).cpu()
+        assert (counters() - before).dispatches <= 4
+        torch.testing.assert_close(found, work(x, 1, keepdim))

@@ -152,7 +152,8 @@ def test_a_keras_step_that_holds_an_encoder_is_replayed_by_default(device):
     class Encoder(keras.Model):
         def __init__(self):
             super().__init__()
-            self.net = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=16)).eval().to(device)
+            rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}  # Keras calls its train().
+            self.net = transformers.BertModel(transformers.BertConfig(**SIZES, **rates)).to(device)
 
         def call(self, batch):
             return self.net(**batch).pooler_output
