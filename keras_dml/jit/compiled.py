@@ -18,8 +18,8 @@ from keras_dml.jit.signatures import Unrecordable
 from keras_dml.jit.state import structure
 
 _UNSTEADY = (
-    "it is given a new {0} each time, or replaces what that holds; pass the same one, and write its tensors in place, "
-    "as a static cache does"
+    "it is given a new {0} each time, or what that holds is replaced; pass the same one, and write its tensors in "
+    "place, as a static cache does"
 )
 
 
@@ -29,6 +29,7 @@ class _Objects:
 
     references: list[weakref.ref]
     calls: int = 0
+    before: Snapshot | None = None  # Of the objects, from before the last call.
     replayed: Replayed | None = None
 
 
@@ -54,18 +55,17 @@ class Compiled:
         except Unrecordable:
             return self._eagerly(args, kwargs, policy.COMPILE.unrecordable)
         known = self._find(arguments.held)
-        if not arguments.held:
-            known.replayed = known.replayed or self._begin([])
-        if known.replayed:
-            return known.replayed.run(arguments)
-        # Following a call takes long. So wait for one that leaves the objects as they were, and look ever more seldom.
-        known.calls += 1
-        before = Snapshot(arguments.held) if known.calls > 1 and known.calls.bit_count() == 1 else None
-        reason = _UNSTEADY.format(type(arguments.held[-1]).__name__)
-        returned = self._eagerly(args, kwargs, reason)
-        if before and before.holds():
+        before, known.before = known.before, None
+        if not known.replayed and (not arguments.held or (before and before.holds())):
             known.replayed = self._begin(arguments.held)
             reporting.note_eager(self._name, None)
+        if known.replayed:
+            return known.replayed.run(arguments)
+        # Following a call takes long. So wait until the objects stay as they are, and look ever more seldom.
+        known.calls += 1
+        before = Snapshot([*map(_twin, arguments.held)]) if known.calls > 1 and known.calls.bit_count() == 1 else None
+        returned = self._eagerly(args, kwargs, _UNSTEADY.format(type(arguments.held[-1]).__name__))
+        known.before = before if before and before.holds() else None
         return returned
 
     def _eagerly(self, args: tuple, kwargs: dict[str, Any], reason: str | None) -> Any:

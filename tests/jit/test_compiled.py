@@ -65,6 +65,7 @@ FORMS = {
     "function": lambda net: torch.compile(lambda x: net(x)),
     "in place": in_place,
     "forward": by_forward,
+    "within another": lambda net: torch.compile(lambda x, inner=torch.compile(net): inner(x)),  # noqa: B008
     "twice": lambda net: torch.compile(by_forward(net)),
 }
 

@@ -107,6 +107,14 @@ def test_a_cache_that_grows_or_counts_stays_right(name, cache, options, device):
     assert not replays(report) and "Cache" in str(report.eager_steps)
 
 
+def test_beam_search_stays_right_and_says_why_it_is_eager(device):
+    model = build("llama")
+    expected = generate(model, num_beams=2).tolist()
+    with keras_dml.track() as report:
+        assert generate(compiled(model, device), num_beams=2).tolist() == expected
+    assert "Cache" in str(report.eager_steps)
+
+
 def test_a_cache_goes_when_a_longer_one_is_needed(device):
     model = compiled(build("llama"), device)
     keys = []

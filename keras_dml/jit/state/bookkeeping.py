@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
+from keras_dml import torch_compat
 from keras_dml.jit.state import structure
 from keras_dml.jit.user_code import libraries
 from keras_dml.tensors import wrappers
@@ -18,10 +19,11 @@ _RECORDS: dict[type, str] = {
     functools.cached_property: "lock",
     wrappers.Wrapper: "root fetch_root",  # `rebinding` tells when it gets another buffer.
 }
-# The same by name, for a library that is not imported here. These are `generate`'s, and no forward pass reads them.
+# The same by name, for modules that are not imported here. No forward pass on an adapter reads them.
 _NAMED_RECORDS = {
+    f"{torch_compat.DYNAMO}.eval_frame.OptimizedModule": "dynamo_ctx get_compiler_config",
     "transformers.generation.utils.GenerationMixin": "_cache _previous_max_cache_length _compiled_call "
-    "_last_compile_config"
+    "_last_compile_config",
 }
 _CLASS_CACHES = {"__slotnames__", "__annotations__", "_abc_impl"}  # Python's own, which it makes when first needed.
 

@@ -29,7 +29,7 @@ _BUT_NOT = re.compile(
     r"numpy\.(random|ctypeslib|testing)"
     r"|keras_dml\.(activation|reporting|profiling|software|cuda|device_module|dispatch|runtime)"
     r"|torch\.(accelerator|xpu|mps|mtia|numa|export|monitor)"
-    r"|torch\.(cuda|distributed|hub|jit|onnx|profiler|random|serialization|multiprocessing|backends|_dynamo)"
+    r"|torch\.(cuda|distributed|hub|jit|onnx|profiler|random|serialization|multiprocessing|backends|_dynamo(?!\.eval_f))"
     r"|transformers\.(trainer|training_args|pipelines|data|commands|cli|hf_argparser|generation\.streamers"
     r"|integrations\.integration_utils|utils\.(logging|notebook)|(.*\.)?(\w*processing|tokenization|feature_extraction))"
     r"|torch\.utils\.(?!checkpoint|_pytree|_contextlib)"

@@ -130,7 +130,14 @@ def _would_replay(model: Any, config: Any, named: dict[str, Any]) -> bool:
     is_plain = named.get("generation_mode") in ("greedy_search", "sample") and not config.is_assistant
     is_steady = named["max_cache_length"] <= window and "dynamic" not in rope and "longrope" not in rope
     is_supported = getattr(model, "_can_compile_fullgraph", False) and not getattr(model, "hf_quantizer", None)
-    return is_plain and is_steady and is_supported
+    # With a static cache, transformers 4 fails for a batch of Whisper's, and for a T5 with a deeper decoder.
+    is_deeper = getattr(model.config, "num_decoder_layers", 0) > getattr(model.config, "num_layers", sys.maxsize)
+    fails = _is_old() and (is_deeper or (text.model_type == "whisper" and named["batch_size"] > 1))
+    return is_plain and is_steady and is_supported and not fails
+
+
+def _is_old() -> bool:
+    return sys.modules["transformers"].__version__.startswith("4.")
 
 
 def install() -> None:
@@ -139,7 +146,7 @@ def install() -> None:
         patch(mixin, "generate", why="Its errors name no remedy.", group=__name__)(_generate)
         why = "A recording serves one static cache."
         patch(mixin, "_prepare_cache_for_generation", why=why, group=__name__)(_prepare_cache)
-        if sys.modules["transformers"].__version__.startswith("4."):  # Later ones have the position in the cache.
+        if _is_old():  # Later ones have the position in the cache.
             patch(mixin, "prepare_inputs_for_generation", why="It is slow on an adapter.", group=__name__)(
                 _prepare_inputs
             )
