@@ -10,6 +10,7 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable, Container, Generator, Sequence
@@ -194,7 +195,9 @@ class Job(Generic[Result]):
             if not self.can_go_on:
                 return
             work, self._work = self._work or self._start(), None
+            collects = gc.isenabled()
             try:
+                gc.disable()  # What a turn makes would live long enough to bring on full collections.
                 self._is_running = True
                 is_done = self._run(work, until)
                 self._work = work
@@ -204,6 +207,8 @@ class Job(Generic[Result]):
                 self.is_done = True
             finally:
                 self._is_running = False
+                if collects:
+                    gc.enable()
 
     def _run(self, work: Work[Result], until: float) -> bool:
         while True:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
 import re
 import sys
 import time
@@ -39,6 +40,7 @@ _OFTEN = 32
 _MUCH = 256 << 20
 _RARE = 16  # The least for a shape that is not the usual one, such as that of a short last batch.
 _PATIENCE = 3e-4  # The seconds for which a step waits for its plain list, for each instruction: a few eager steps.
+_FEW_CORES = 4
 _WANTED = "wanted"
 _started_with_lists: set[torch.device] = set()  # There the driver has compiled the lists' kernels, and not eager ones.
 _unfinished: set[str] = set()  # The lists that this process has begun.
@@ -54,9 +56,12 @@ def choice() -> str:
 
 
 def expect(device: torch.device) -> None:
-    """Start the self-test for which a first step would wait. It runs while the program builds its model."""
+    """Start the self-test for which a first step would wait, and with cores to spare the other one too.
+
+    They run while the program builds its model.
+    """
     with contextlib.suppress(Refused, ValueError):  # A replay reports these.
-        for tier in _CHOICES[choice()][-1:]:
+        for tier in _CHOICES[choice()][::-1][: 1 + ((os.cpu_count() or 1) > _FEW_CORES)]:
             self_test.start(device, tier)
 
 

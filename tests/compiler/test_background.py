@@ -1,6 +1,7 @@
 """Steps go on while their fused list is made, and a later run switches to it at once."""
 
 import collections
+import gc
 import threading
 import time
 
@@ -177,3 +178,12 @@ def test_the_cache_keeps_to_its_bound_and_spares_what_is_in_use_or_not_ours(monk
         time.sleep(0.002)
     assert 50 < len(list(caches.folder().glob("kind/*"))) <= 66 and theirs.exists()
     assert caches.read("kind", 199) and not caches.read("kind", 0)
+
+
+def test_the_garbage_collector_waits_for_the_end_of_a_turn():
+    def work():
+        yield None
+        return gc.isenabled()
+
+    (job := background.Job(work)).finish()
+    assert job.result is False and gc.isenabled()
