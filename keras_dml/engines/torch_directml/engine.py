@@ -90,7 +90,7 @@ class TorchDirectML(Engine):
         return software.skips_kernels()
 
     def execute(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
-        with LOCK:
+        with LOCK, torch_compat.no_torch_function():  # A mode, such as a default device, would call it anew.
             return torch_compat.kernel_caller(op)(_KEY, *args, **kwargs)
 
     def is_lost(self, device: torch.device) -> bool:
