@@ -14,9 +14,10 @@ def verify(graph: Graph) -> Graph:
     defined = {operand.buffer for operand in graph.inputs}
     for at, each in enumerate(graph.instructions):
         used = *each.reads, *each.writes
+        is_bound = bool(each.primitive and each.primitive.kernel)
         rules = [
             (all(map(_fits, used)), "reaches past the end of a buffer"),
-            (bool(each.expansion) or not any(x.offset for x in used), "has an offset that DirectML cannot bind"),
+            (not is_bound or not any(x.offset for x in used), "has an offset that DirectML cannot bind"),
             (all(_has_data(x.buffer, defined) for x in each.reads), "reads a buffer that holds nothing yet"),
             (not any(x.buffer.is_constant for x in each.writes), "writes to a constant"),
             (not allocates(each) or each.writes[0].buffer.role is Role.TEMPORARY, "returns a buffer that exists"),

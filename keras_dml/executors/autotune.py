@@ -17,7 +17,7 @@ from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.executors.validation import crashes, meta_commands, verdicts
 from keras_dml.executors.validation.verdicts import Way
-from keras_dml.kernels.ir.program import FusedKernel, FusionGroup, Program
+from keras_dml.kernels.ir.program import FusedKernel, Program
 from keras_dml.runtime import queues
 
 _KIND = "choices"
@@ -44,8 +44,8 @@ def autotune(graph: Graph) -> Work[Graph]:
     contests = [*map(tuner.enter, sites)]
     yield None
     yield from tuner.run()
-    choices = (_choice(site, contest) for site, contest in zip(sites, contests, strict=True))
-    return matmuls.select(graph, lambda site: [None, *site.candidates][next(choices)])
+    outcomes = iter(contests)
+    return matmuls.select(graph, lambda site: _choice(site, next(outcomes)))
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,8 +78,15 @@ def _programs(graph: Graph) -> list[Program]:
     return [x.op.program for x in graph.instructions if isinstance(x.op, FusedKernel)]
 
 
-def _choice(site: MatmulSite, contest: _Contest | None) -> int:
-    return contest.choice if contest else int(verdicts.way_for(site.instructions[0]) is Way.OURS)
+def _is_wrong(site: MatmulSite) -> bool:
+    """Whether DirectML's kernel is known to give wrong numbers."""
+    return verdicts.way_for(site.instructions[0]) is Way.OURS
+
+
+def _choice(site: MatmulSite, contest: _Contest | None) -> Candidate | None:
+    if contest:
+        return [None, *site.candidates][contest.choice]
+    return site.candidates[0] if _is_wrong(site) else site.default
 
 
 class _Autotuner:
@@ -94,10 +101,8 @@ class _Autotuner:
 
     def enter(self, site: MatmulSite) -> _Contest | None:
         """The contest for a matmul, unless it needs none."""
-        if (
-            verdicts.way_for(site.instructions[0]) is Way.OURS
-            or site.candidates[0].matmul.sizes.multiplications < _MANY
-        ):
+        is_small = site.candidates[0].matmul.sizes.multiplications < _MANY
+        if is_small or _is_wrong(site) or matmuls.needs_shader(site.instructions[0]):
             return None
         theirs = self._standalone(site.instructions)
         if (contest := self._contests.get(text := str(theirs))) is None:
@@ -166,9 +171,6 @@ class _Autotuner:
 
     def _standalone(self, instructions: Sequence[Instruction]) -> Graph:
         """Instructions as kernels on buffers of their own, which hold whatever was there."""
-        kernels = [
-            binding.loop_kernel([each.op], self._target) if isinstance(each.op, FusionGroup) else each
-            for each in instructions
-        ]
+        kernels = binding.kernels(instructions, self._target)
         names = {x: x.temporary() for each in kernels for x in each.buffers}
         return Graph([], [each.renamed(names) for each in kernels], [])

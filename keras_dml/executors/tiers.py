@@ -17,7 +17,10 @@ from keras_dml.compiler.passes import (
     expand,
     expand_unfusable,
     fuse,
+    inline_prologues,
     merge_aliases,
+    own_kernels,
+    update_in_place,
 )
 from keras_dml.compiler.passes.fusion import matmuls
 from keras_dml.compiler.verifier import verify
@@ -74,11 +77,11 @@ class Tier(NamedTuple):
 
 FUSED_LIST = Tier(
     "fused list",
-    (expand_unfusable, *SIMPLIFY, merge_aliases),
+    (expand_unfusable, *SIMPLIFY, merge_aliases, update_in_place),
     CommandList,
-    fusion=(decompose, fuse, autotune, expand, batch_kernels),
+    fusion=(decompose, fuse, autotune, expand, inline_prologues, batch_kernels),
 )
-COMMAND_LIST = Tier("command list", (expand, *SIMPLIFY), CommandList)
+COMMAND_LIST = Tier("command list", (expand, *SIMPLIFY, own_kernels), CommandList)
 PYTHON = Tier("python", (expand, *SIMPLIFY), Interpreter)
 TIERS = FUSED_LIST, COMMAND_LIST, PYTHON  # The fastest first.
 

@@ -5,10 +5,13 @@ import functools
 import torch
 from torch import Tensor
 
+from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
+from keras_dml.operands import Operand
 from keras_dml.ops.elementwise import FLOATS, cast, computing, overflowing
 from keras_dml.primitives import convolutions, linear
 from keras_dml.primitives.base import expanded
+from keras_dml.primitives.lowering import FEW_ROWS
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
 from keras_dml.tensors import buffers, memory, wrappers
@@ -73,20 +76,37 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
     return overflowing(result)
 
 
-@expanded("bmm", matmul=linear.as_matmul)
+def _has_vectors(a: Tensor | Operand, b: Tensor | Operand) -> bool:
+    """Whether one of two batches has only a few vectors in each place."""
+    return min(a.shape[1], b.shape[2]) <= FEW_ROWS
+
+
+def _packed(x: Tensor, shape: layout.Shape) -> Tensor:
+    """x in another shape, with the usual stride even for an axis of length 1."""
+    return buffers.restride(memory.contiguous(x), shape, layout.packed(shape))
+
+
+@expanded(
+    "bmm",
+    fused=lambda a, b, out: linear.as_reduction(a, b, out) if _has_vectors(a, b) else None,
+    matmul=linear.as_matmul,
+)
 def _bmm(a: Tensor, b: Tensor) -> Tensor:
-    """A batch of contiguous products as one grouped 1x1 convolution: the native `bmm` takes a dispatch for each."""
+    """A batch of products as one grouped 1x1 convolution: the native `bmm` takes a dispatch for each."""
     batch, rows, inner = a.shape
     columns = b.shape[2]
-    image = b.view(1, batch * inner, 1, columns)
-    weight = a.view(batch * rows, inner, 1, 1)
+    image = _packed(b, (1, batch * inner, 1, columns))
+    weight = _packed(a, (batch * rows, inner, 1, 1))
     result = convolutions.convolution(image, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], batch)
     return result.view(batch, rows, columns)
 
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:
     buffers.require_fit((*a.shape[:2], b.shape[2]), a.dtype, a.device)
-    return overflowing(_bmm(memory.contiguous(a), memory.contiguous(b)))
+    if not _has_vectors(a, b):  # Otherwise a shader reads each element once, wherever it lies.
+        a = memory.contiguous(a)
+        b = memory.contiguous(b)
+    return overflowing(_bmm(a, b))
 
 
 @shortcut(aten.bmm.default, lambda a, b, any_layout=False: torch.bmm(a, b))
@@ -102,7 +122,8 @@ def product(a: Tensor, b: Tensor, any_layout: bool = False) -> Tensor:
     def copied(*operands: Tensor) -> int:
         return sum(x.numel() for x in operands if not x.is_contiguous())
 
-    if copied(a.mT, b.mT) + (0 if any_layout else a.numel() // a.shape[2] * b.shape[2]) < copied(a, b):
+    afterwards = 0 if any_layout else a.numel() // a.shape[2] * b.shape[2]
+    if not _has_vectors(a, b) and copied(a.mT, b.mT) + afterwards < copied(a, b):
         result = _batched(b.mT, a.mT).mT
         return result if any_layout else memory.contiguous(result)
     return _batched(a, b)

@@ -18,12 +18,13 @@ from keras_dml.ops.wide import comparable
 from keras_dml.primitives import reduction
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
-from keras_dml.tensors import buffers, constants, memory
+from keras_dml.tensors import buffers, constants, memory, wrappers
 from keras_dml.tensors.buffers import restride
 from keras_dml.tensors.constants import Number
 
 Dims = Sequence[int] | int | None
 _FEW_ROWS = 256
+_LONG_SCAN = 4096
 _FEW_TERMS = 8  # A native sum of fewer may be -0.0. The CPU's starts from 0.0.
 
 
@@ -133,9 +134,21 @@ def cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     x, dtype = _accumulator(x, dtype)
     dim = layout.wrap_axis(dim, x.dim())
     rows = in_three(x, dim) if x.dim() else x.view(1, 1, 1)
-    result = buffers.empty(rows.shape, x.dtype, x.device)
-    reduction.cumsum(rows, 1, out=result)
-    return cast(result.view(x.shape), dtype)
+    return cast(_scanned(rows).reshape(x.shape), dtype)
+
+
+def _scanned(rows: Tensor) -> Tensor:
+    """Running sums along the second of three axes. DirectML gives each to one thread, so a few long ones are cut up."""
+    outer, length, inner = rows.shape
+    if length < _LONG_SCAN or outer * inner > length or not rows.is_floating_point():
+        result = buffers.empty(rows.shape, rows.dtype, rows.device)
+        reduction.cumsum(wrappers.plain(rows), 1, out=result)
+        return result
+    side = math.isqrt(length)
+    parts = _scanned(torch.constant_pad_nd(rows, [0, 0, 0, -length % side]).reshape(-1, side, inner))
+    parts = parts.view(outer, -1, side, inner)
+    before = _scanned(torch.constant_pad_nd(parts[:, :-1, -1], [0, 0, 1, 0]))
+    return (parts + before[:, :, None]).view(outer, -1, inner)[:, :length].contiguous()
 
 
 def largest_number(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:

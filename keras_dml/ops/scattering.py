@@ -6,11 +6,12 @@ from torch import Tensor
 from keras_dml import layout
 from keras_dml.dispatch.registry import kernel, shortcut
 from keras_dml.ops import bounds
-from keras_dml.ops.elementwise import Operand, cast, constant
+from keras_dml.ops.elementwise import Operand, apply, cast, constant, select
 from keras_dml.ops.indexing import Advanced, cropped, in_three, pick, take
 from keras_dml.ops.ordering import ordered
 from keras_dml.ops.segments import summed_rows
-from keras_dml.primitives import movement
+from keras_dml.primitives import movement, pointwise, slices
+from keras_dml.primitives.base import expanded
 from keras_dml.runtime import native
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
@@ -96,6 +97,13 @@ def _put_rows(table: Tensor, index: Tensor, rows: Tensor, accumulate: bool) -> T
     return put(table, 0, index[:, None].expand(rows.shape), _with_last_values(index, 0, len(table), rows))
 
 
+@expanded(slices.UPDATE, fused=slices.update_fused)
+def _update_slice(x: Tensor, dim: int, index: Tensor, source: Tensor, places: Tensor) -> Tensor:
+    """One slice replaced, as in a cache of keys. Unlike a scatter, it can be fused."""
+    is_chosen = apply(pointwise.eq, places, index, dtype=torch.bool)
+    return select(is_chosen.view(-1, *[1] * (x.dim() - dim - 1)), source, x)
+
+
 def _along(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     if not x.dim() or index.dim() > 1 or source.dtype is not x.dtype:
         raise Unsupported("the tensor is a scalar, or the arguments do not match it")
@@ -103,6 +111,9 @@ def _along(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool)
     if source.shape != (*x.shape[:dim], index.numel(), *x.shape[dim + 1 :]):
         raise Unsupported("the source does not match the index")
     places = bounds.index(index, x.shape[dim], "an index").view(-1)
+    if len(places) == 1 and not accumulate:
+        given = map(wrappers.plain, (x, places, source, constants.iota(x.shape[dim], x.device)))
+        return memory.contiguous(_update_slice(next(given), dim, *given))
     moved = x.movedim(dim, 0)
     rows = source.movedim(dim, 0).reshape(len(places), -1)
     result = _put_rows(moved.reshape(len(moved), -1), places, rows, accumulate)

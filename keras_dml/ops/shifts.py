@@ -1,4 +1,4 @@
-"""Bit shifts, which DirectML lacks. Keras unpacks int4 weights with them in every call."""
+"""Bit shifts, which DirectML lacks. Keras unpacks an int4 embedding's rows with them."""
 
 from collections.abc import Callable
 

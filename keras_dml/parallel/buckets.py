@@ -49,7 +49,7 @@ def _receive(*, out: Tensor, turn: Tensor) -> None:
             movement.copy(host, out)
 
 
-_library = torch_compat.lasting_library("keras_dml", "DEF")
+_library = torch_compat.lasting_library("keras_dml", "FRAGMENT")
 _library.define("send(Tensor bucket, int check, *, Tensor(a!) turn) -> ()")
 _library.define("receive(*, Tensor(a!) out, Tensor(b!) turn) -> ()")
 _library.impl("send", _send, "PrivateUse1")

@@ -46,15 +46,18 @@ def _in_directml(a: Operand, b: Operand, out: Operand) -> DirectMLCall:
     return call._replace(multiplications=out.elements * a.shape[1])
 
 
-def _fused(a: Operand, b: Operand, out: Operand) -> Lowering | None:
+def as_reduction(a: Operand, b: Operand, out: Operand) -> Lowering | None:
     """A small matmul, such as a recurrent cell's, as a reduction. For a large one a driver has its maker's kernels."""
 
     def value(read: Read, at: At) -> Node:
-        total = over(Op.ADD, b.shape[:1], lambda k: apply(Op.MUL, read(a, [at[0], *k]), read(b, [*k, at[1]])))
+        *batch, row, column = at
+        total = over(
+            Op.ADD, a.shape[-1:], lambda k: apply(Op.MUL, read(a, [*batch, row, *k]), read(b, [*batch, *k, column]))
+        )
         return rounded(total, out)
 
-    terms = out.elements * b.shape[0]
-    return Lowering([Output(out, value)], [terms] * 2, b.shape[0] > UNROLLED) if terms <= FEW_TERMS else None
+    terms = out.elements * a.shape[-1]
+    return Lowering([Output(out, value)], [terms] * 2, a.shape[-1] > UNROLLED) if terms <= FEW_TERMS else None
 
 
-mm = Primitive("mm", aten.mm.out, _in_directml, fused=_fused, matmul=as_matmul, has_meta_command=True)
+mm = Primitive("mm", aten.mm.out, _in_directml, fused=as_reduction, matmul=as_matmul, has_meta_command=True)

@@ -20,8 +20,9 @@ Value = Callable[[Read, At], Node]
 FLOATS = (torch.float32, torch.float16)
 BYTES = (torch.bool, torch.uint8)
 NUMBERS = (*FLOATS, torch.int32)
-FUSABLE = (*NUMBERS, *BYTES)
+FUSABLE = (*NUMBERS, *BYTES, torch.int8)
 FEW_TERMS = 1 << 22  # Up to this many in all, a sum of products takes about as long as its dispatch.
+FEW_ROWS = 8  # A matmul with up to this many is bound by reading its other operand, as one with a vector is.
 UNROLLED = 8  # A reduction of up to this many terms needs no loop.
 ZERO = literal(0.0)
 
@@ -31,6 +32,7 @@ class Output(NamedTuple):
 
     target: Operand
     value: Value
+    place: Value | None = None  # An element's index in the buffer, if that is not its own in the target.
 
 
 class Lowering(NamedTuple):

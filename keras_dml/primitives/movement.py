@@ -44,6 +44,8 @@ def _converted(x: Node, source: Operand, out: Operand) -> Node:
         return rounded(x if x.is_float else apply(Op.TO_FLOAT, x), out)
     if x.is_float:  # NaN becomes the lowest integer.
         x = apply(Op.TO_INTEGER, apply(Op.MAXIMUM, x, literal(-math.inf)))
+    if out.dtype is torch.int8:
+        return apply(Op.SIGNED_BYTE_OF, x, literal(0))
     return apply(Op.BITWISE_AND, x, literal(255)) if out.dtype is torch.uint8 else x
 
 

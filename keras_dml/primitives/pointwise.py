@@ -106,8 +106,8 @@ logical_and = _define(aten.logical_and.out, 14, (), Op.LOGICAL_AND, BYTES)
 logical_or = _define(aten.logical_or.out, 19, (), Op.LOGICAL_OR, BYTES)
 logical_xor = _define(aten.logical_xor.out, 20, (), Op.LOGICAL_XOR, BYTES)
 logical_not = _define(aten.logical_not.out, 18, (), Op.LOGICAL_NOT, BYTES)
-bitwise_and = _define(aten.bitwise_and.Tensor_out, 121, (), Op.BITWISE_AND, (*_INTEGERS, *BYTES))
-bitwise_or = _define(aten.bitwise_or.Tensor_out, 122, (), Op.BITWISE_OR, (*_INTEGERS, *BYTES))
+bitwise_and = _define(aten.bitwise_and.Tensor_out, 121, (), Op.BITWISE_AND, (*_INTEGERS, *BYTES, torch.int8))
+bitwise_or = _define(aten.bitwise_or.Tensor_out, 122, (), Op.BITWISE_OR, (*_INTEGERS, *BYTES, torch.int8))
 bitwise_not = _define(aten.bitwise_not.out, 124, (), Op.BITWISE_NOT, _INTEGERS)
 
 

@@ -132,6 +132,15 @@ def test_sums_of_columns(device, shape, layout):
     check(device, torch.sum, torch.tensor([[1, 1, torch.inf, torch.inf], [2, torch.nan, 1, -torch.inf]]), 0)
 
 
+@pytest.mark.parametrize("shape", [(1, 5003, 1), (2, 4096, 3)])
+def test_a_long_running_sum_is_taken_in_parts(shape, device, counters):
+    x = torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(0)).float()
+    x[0, 4000, 0], x[0, 4050, 0] = torch.inf, -torch.inf
+    given, before = x.to(device), counters()
+    torch.testing.assert_close(given.cumsum(1).cpu(), x.cumsum(1), rtol=0, atol=0, equal_nan=True)
+    assert (counters() - before).dispatches > 2
+
+
 @pytest.mark.parametrize("keepdim", [False, True])
 def test_one_term_is_copied_and_not_searched(keepdim, device, counters):
     x = torch.tensor([[3_000_000_000], [0], [-(2**63)]])

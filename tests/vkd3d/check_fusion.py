@@ -31,7 +31,7 @@ def test_random_programs(seed, device):
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training(name, monkeypatch):
-    monkeypatch.setattr(autotune, "_choice", lambda site, contest: 1)  # Our products, and not DirectML's.
+    monkeypatch.setattr(autotune, "_choice", lambda site, contest: site.candidates[0])  # Ours, and not DirectML's.
     (actual, executors), (expected, _) = (models.train(name, each, monkeypatch) for each in ("fused", "python"))
     assert executors == {"fused list"}
     assert_close(actual, expected, 1e-5)

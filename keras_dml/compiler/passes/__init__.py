@@ -10,6 +10,9 @@ from keras_dml.compiler.passes.expansion import expand, expand_unfusable
 from keras_dml.compiler.passes.fusion.decompositions import decompose
 from keras_dml.compiler.passes.fusion.horizontal import batch_kernels
 from keras_dml.compiler.passes.fusion.inlining import fuse
+from keras_dml.compiler.passes.fusion.matmuls import own_kernels
+from keras_dml.compiler.passes.fusion.prologues import inline_prologues
+from keras_dml.compiler.passes.in_place import update_in_place
 from keras_dml.compiler.passes.overlap import send_early
 from keras_dml.compiler.passes.simplify import (
     cse,
@@ -29,7 +32,10 @@ __all__ = [
     "expand",
     "expand_unfusable",
     "fuse",
+    "inline_prologues",
     "merge_aliases",
+    "own_kernels",
+    "update_in_place",
 ]
 
 Pass = Callable[[Graph], Graph]

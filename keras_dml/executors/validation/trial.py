@@ -83,6 +83,8 @@ def _period(dtype: torch.dtype, size: int, seed: Sequence[int], is_signed: bool 
     count = _PERIOD * max(4 // dtype.itemsize, 1)
     if dtype.is_floating_point:
         numbers = draw.uniform(0.25, 1.25, count) * (draw.choice([-1, 1], count) if is_signed and size > 1 else 1)
+    elif dtype is torch.int8:
+        numbers = draw.integers(-128, 128, count)
     else:
         numbers = draw.integers(2 if dtype is torch.bool else 8, size=count)
     if size == 1 and not dtype.is_floating_point:

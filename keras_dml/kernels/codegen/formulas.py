@@ -92,6 +92,10 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
     return (rest + b).where(rest.op("ne", 0) & rest.op("xor", b).op("lt", 0), rest)
 
 
+def _signed_field(bits: int) -> Callable[..., Scalar]:
+    return lambda word, part: word.op("shl", part.constant(32 - bits) - part * bits).op("ashr", 32 - bits)
+
+
 def _plain(name: str) -> Callable[..., Scalar]:
     return lambda x, *others: x.op(name, *others)
 
@@ -136,6 +140,9 @@ FORMULAS: dict[Op, Callable[..., Scalar]] = {
     Op.ANY_QUOTIENT: _any_quotient,
     Op.ANGLE: _angle,
     Op.BYTE_OF: lambda word, part: word.op("lshr", part * 8) & 0xFF,
+    Op.SIGNED_BYTE_OF: _signed_field(8),
+    Op.NIBBLE_OF: lambda word, part: word.op("lshr", part * 4) & 0xF,
+    Op.SIGNED_NIBBLE_OF: _signed_field(4),
     Op.HALF_OF: lambda word, part: (word.op("lshr", part * 16) & 0xFFFF).from_half_bits(),
     Op.HALVES_TO_WORD: lambda low, max_value: low.to_half_bits() | max_value.to_half_bits() * (1 << 16),
 }

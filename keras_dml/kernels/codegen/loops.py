@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -12,12 +13,13 @@ from keras_dml.kernels.codegen.formulas import FORMULAS
 from keras_dml.kernels.dxil.bitcode import FLOAT, I32
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size, View
 from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, walk
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, loads, walk
 from keras_dml.kernels.ir.program import THREADS, TILE, Loop, Matmul, Program, periods
 
 Values = dict[Node, Scalar]
 _UNROLLED = 48  # Terms of up to this many nodes are taken four at a time, so that their loads overlap.
 _AT_ONCE = 4
+_MAX_LOADS = 32  # Those that a streaming thread has on their way at once. More would spill on a small GPU.
 _WAYS = 8
 _SMALL = 5
 _LONG = 1 << 20  # In elements or terms.
@@ -128,6 +130,8 @@ class _LoopWriter:
         return number if number <= _SMALL or self._is_built_in else Size(number, *role)
 
     def store(self, view: int, place: Scalar, x: Scalar) -> None:
+        if self._dtypes[view] is torch.int8:  # Its view has no sign.
+            x = x & 0xFF
         self._shader.store(view, place, x.to_half_bits() if self._dtypes[view] is torch.float16 else x)
 
     def _elements(self, loop: Loop, group: Scalar) -> list[tuple[Scalar, Scalar]]:
@@ -161,26 +165,38 @@ class _LoopWriter:
 
         lanes = self._size(plan.lanes, "lanes")
 
-        def take(first: Scalar, totals: Sequence[Scalar]) -> list[Scalar]:
-            self._compute(terms, now := {**values, j: first})
-            return [FORMULAS[op](total, now[term]) for total, op, term in zip(totals, ops, terms, strict=True)]
+        # Those whose address waits for another come last.
+        fetched = sorted(loads(x for x in nodes if x in varying), key=lambda x: bool(loads(walk(x.args))))
+
+        def take(places: Sequence[Scalar], totals: Sequence[Scalar]) -> list[Scalar]:
+            """All the loads come before any use. In another order a driver may wait for each, to save registers."""
+            turns = [{**values, j: x} for x in places]
+            for load, now in itertools.product(fetched, turns):
+                self._compute([load], now)
+            for now in turns:
+                self._compute(terms, now)
+                totals = [FORMULAS[op](total, now[term]) for total, op, term in zip(totals, ops, terms, strict=True)]
+            return list(totals)
 
         def take_several(turn: Scalar, first: Scalar, *totals: Scalar) -> list[Scalar]:
-            for _ in range(_AT_ONCE):
-                totals = (*take(first, totals),)
-                first = first + lanes
-            return [first, *totals]
+            *places, following = itertools.accumulate([lanes] * unroll, Scalar.__add__, initial=first)
+            return [following, *take(places, totals)]
 
         def take_if_real(turn: Scalar, first: Scalar, *totals: Scalar) -> list[Scalar]:
             is_real = first.op("below", self._size(plan.extent, "extent"))
-            return [first + lanes, *(x.where(is_real, old) for x, old in zip(take(first, totals), totals, strict=True))]
+            pairs = zip(take([first], totals), totals, strict=True)
+            return [first + lanes, *(x.where(is_real, old) for x, old in pairs)]
 
+        unroll = _AT_ONCE if len(varying) <= _UNROLLED else 1
+        if plan.is_streaming:
+            most = max(min(_MAX_LOADS // max(len(fetched), 1), plan.extent // plan.lanes), 1)
+            unroll = next((x for x in range(most, most // 2, -1) if not plan.extent // plan.lanes % x), most)
         state = [lane, *(self.value(expressions.neutral(REDUCTIONS[x.op], x.is_float), []) for x in reductions)]
         left = -(-plan.extent // plan.lanes)
-        if len(varying) <= _UNROLLED:
-            turns = plan.extent // plan.lanes // _AT_ONCE
+        if unroll > 1:
+            turns = plan.extent // plan.lanes // unroll
             state = self._shader.repeat(self._size(turns, "turns"), take_several, state)
-            left -= turns * _AT_ONCE
+            left -= turns * unroll
         totals = self._shader.repeat(self._size(left, "left"), take_if_real, state)[1:]
         if plan.lanes > 1:
             totals = self._combine(ops, totals, plan, lane)

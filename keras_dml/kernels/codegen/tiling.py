@@ -10,9 +10,9 @@ from typing import Protocol
 
 from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
-from keras_dml.kernels.ir import expressions, indices, program, vectorize
+from keras_dml.kernels.ir import expressions, program, vectorize
 from keras_dml.kernels.ir.nodes import Node, Op, loads, walk
-from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, SECTOR, THREADS, TILE, Matmul
+from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, THREADS, TILE, Matmul
 
 Values = dict[Node, Scalar]
 Share = list[tuple[Callable[[], Scalar], Scalar]]  # Elements on their way, each with its term.
@@ -54,15 +54,6 @@ def _bound(pairs: Sequence[tuple[Node, Scalar]]) -> Values:
     return {node: value for node, value in pairs if node.op is Op.VARIABLE}
 
 
-def _sectors(operand: Node, along: Node, variables: Sequence[Node]) -> float:
-    """How many pieces of memory neighbouring threads fetch, for each thread, if they differ along this variable."""
-    places = [x.args[0] for x in walk([operand]) if x.op is Op.LOAD]
-    count = min(TILE, along.max_value + 1)
-    middle = {x: indices.number(x.max_value // 2 // TILE * TILE) for x in variables}
-    points = ({**middle, along: indices.affine([(middle[along], 1)], step)} for step in range(count))
-    return len({expressions.substitute(x, at).max_value // SECTOR for at in points for x in places}) / count
-
-
 class _Side:
     """The slices of one operand. The elements of a thread lie together there, in fours."""
 
@@ -82,7 +73,7 @@ class _Side:
         self.width = matmul.width if axis else 1
         self._size = Size(matmul.sizes[1 + axis] // self.width, "side", axis)
         self._memory = shader.shared(FLOAT, _DEPTH * self._row)
-        own, terms = (_sectors(operand, x, variables) for x in (variables[1 + axis], variables[3]))
+        own, terms = (program.pieces_fetched(operand, x, variables) for x in (variables[1 + axis], variables[3]))
         self._variables = [variables[0], variables[1 + axis], variables[3]]
         self._operands = [operand]
         along = 2 if terms < own else 1  # What neighbouring threads differ in.

@@ -13,7 +13,7 @@ _LAYOUT = "e-m:e-p:32:32-i1:32-i8:32-i16:32-i32:32-i64:64-f16:32-f32:32-f64:64-n
 _HANDLE = structure("dx.types.Handle", pointer(I8))
 _ROW = structure("dx.types.CBufRet.i32", *[I32] * 4)
 _SUFFIX: dict[Type, str] = {FLOAT: "f32", I32: "i32"}
-_BINARY = {"add": 0, "sub": 1, "mul": 2, "udiv": 3, "div": 4, "urem": 5, "shl": 7, "lshr": 8}
+_BINARY = {"add": 0, "sub": 1, "mul": 2, "udiv": 3, "div": 4, "urem": 5, "shl": 7, "lshr": 8, "ashr": 9}
 _BINARY |= {"and": 10, "or": 11, "xor": 12}
 # For floats, and for signed integers. Only "ne" holds for NaN.
 _PREDICATES = {"eq": (1, 32), "gt": (2, 38), "ge": (3, 39), "lt": (4, 40), "le": (5, 41), "ne": (14, 33)}

@@ -59,6 +59,9 @@ _FUNCTIONS: dict[Op, Callable[..., np.ndarray]] = {
     Op.ANY_QUOTIENT: np.divide,
     Op.ANGLE: lambda x: x - np.rint(x / math.tau).astype(np.float64) * math.tau,
     Op.BYTE_OF: lambda word, part: word >> 8 * part & 0xFF,
+    Op.SIGNED_BYTE_OF: lambda word, part: (word >> 8 * part & 0xFF ^ 0x80) - 0x80,
+    Op.NIBBLE_OF: lambda word, part: word >> 4 * part & 0xF,
+    Op.SIGNED_NIBBLE_OF: lambda word, part: (word >> 4 * part & 0xF ^ 8) - 8,
     Op.HALF_OF: lambda word, part: (word >> 16 * part & 0xFFFF).astype(np.uint16).view(np.float16),
     Op.HALVES_TO_WORD: lambda low, high: _half_bits(low) | _half_bits(high) << 16,
 }

@@ -76,6 +76,9 @@ class Op(str, enum.Enum):
     ANY_QUOTIENT = "any_quotient"
     ANGLE = "angle"
     BYTE_OF = "byte_of"
+    SIGNED_BYTE_OF = "signed_byte_of"
+    NIBBLE_OF = "nibble_of"
+    SIGNED_NIBBLE_OF = "signed_nibble_of"
     HALF_OF = "half_of"
     HALVES_TO_WORD = "halves_to_word"
 
@@ -90,10 +93,11 @@ class ReductionPlan(NamedTuple):
     extent: int
     lanes: int = 1
     adjacent: bool = False  # Whether its lanes are neighbours in their group, as its terms are in memory.
+    is_streaming: bool = False  # Whether its few threads mostly wait for memory, and so take many terms at a time.
 
 
 class Node:
-    """A float32, or a 32-bit integer: bool and uint8 are held as that, and float16 as a float32 that is exactly one."""
+    """A float32, or a 32-bit integer: bool and bytes are held as that, and float16 as a float32 that is exactly one."""
 
     __slots__ = ("__weakref__", "args", "is_float", "max_value", "op", "params", "serial", "source")
 

@@ -14,6 +14,7 @@ from keras_dml.operands import Buffer
 THREADS = 256  # In a group.
 TILE = 16  # The side of a group's square of elements, where a loop transposes.
 MAX_GROUPS = 65535  # Along one axis of a dispatch.
+MAX_VIEW = 1 << 27  # The elements that Direct3D promises to a view.
 SECTOR = 8  # The elements that a GPU fetches together.
 ACCUMULATOR = make(Op.ACCUMULATOR, (), (0,), is_float=True)  # A matmul's sum, in its epilogue.
 NEXT_ACCUMULATOR = make(Op.ACCUMULATOR, (), (1,), is_float=True)  # That of the next column.
@@ -48,6 +49,15 @@ def periods(nodes: Iterable[Node]) -> dict[Node, int]:
     """The indices that are a remainder of i, such as a channel, each with the steps after which it repeats."""
     atoms = (x for x in nodes if x.op is Op.DIV_MOD and x.args[0].source == "i" and indices.wraps(x))
     return {x: math.prod(x.params) for x in atoms}
+
+
+def pieces_fetched(operand: Node, along: Node, variables: Sequence[Node]) -> float:
+    """How many pieces of memory neighbouring threads fetch, for each thread, if they differ along this variable."""
+    places = [x.args[0] for x in loads(walk([operand]))]
+    count = min(TILE, along.max_value + 1)
+    middle = {x: indices.number(x.max_value // 2 // TILE * TILE) for x in variables}
+    points = ({**middle, along: indices.affine([(middle[along], 1)], step)} for step in range(count))
+    return len({expressions.substitute(x, at).max_value // SECTOR for at in points for x in places}) / count
 
 
 def by_buffer(pairs: Iterable[tuple[Buffer, Node]]) -> dict[Buffer, list[Node]]:

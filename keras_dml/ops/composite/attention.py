@@ -9,6 +9,7 @@ from torch import Tensor
 
 from keras_dml.ops.composite.functions import Gradients, differentiable_gradients
 from keras_dml.ops.matmul import product
+from keras_dml.primitives.lowering import FEW_ROWS
 from keras_dml.tensors import constants, memory, wrappers
 from keras_dml.tensors.autograd_graph import needs_formula
 
@@ -56,7 +57,8 @@ class Attention(torch.autograd.Function):
         lead = query.shape[:2]
         ctx.scale = scale
         query, key, value = _wide(*given, scale)
-        scores = product(_batch(query), _batch(key.mT)).unflatten(0, lead)
+        keys = _batch(key).mT if query.shape[2] <= FEW_ROWS else _batch(key.mT)  # For few queries it is read as it is.
+        scores = product(_batch(query), keys).unflatten(0, lead)
         weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
         kept = weights if factors is None else weights * factors
         ctx.save_for_backward(*given, bias, weights, None if factors is None else kept)

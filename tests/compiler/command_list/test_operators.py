@@ -10,7 +10,7 @@ from keras_dml.dispatch.wrapper_handlers import reinterpreted
 from keras_dml.executors.tiers import COMMAND_LIST
 from keras_dml.ops import elementwise
 from keras_dml.ops.activations import relu_gradient
-from keras_dml.primitives import movement, pointwise
+from keras_dml.primitives import movement, pointwise, quantized
 from keras_dml.primitives.base import BY_KERNEL
 
 UNARY = "abs ceil cos erf exp floor log neg round sign sigmoid sin sqrt tan tanh isnan isinf logical_not sum mean"
@@ -30,6 +30,7 @@ def whole(x, dtype=torch.int32):
 
 
 CASES = {
+    "one slice": lambda x: [x.index_copy(1, (x[(0,) * x.dim()] > 9).long()[None], x.narrow(1, 1, 1) * 2)],
     "unary": lambda x: [getattr(torch, name)(x) for name in UNARY.split()],
     "binary": lambda x: [getattr(torch, name)(x, x[1:, :1].flip(2).mT.mT) for name in BINARY.split()],
     "integers": lambda x: [~(whole(x) & 3) | whole(x), whole(x) % 4, whole(x).abs(), whole(x, torch.int64).cumsum(2)],
@@ -91,6 +92,7 @@ def test_the_same_bits_as_eager(name, dtype, device):
 def test_those_cases_reach_every_primitive_that_directml_runs(device):
     x = numbers(0, torch.float32).to(device)
     graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in CASES.values()]
-    computing = {each for each in BY_KERNEL.values() if not each.is_on_host} - {movement.empty, movement.restride}
+    computing = {each for each in BY_KERNEL.values() if not each.is_on_host}
+    computing -= {movement.empty, movement.restride, quantized.matmul}
     assert {each.op for graph in graphs for each in expand(graph).instructions} >= computing
     assert all(each.directml for each in computing)

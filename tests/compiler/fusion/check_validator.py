@@ -12,12 +12,14 @@ import torch
 
 from keras_dml.compiler.record.recording import record
 from keras_dml.d3d12 import com
+from keras_dml.executors import eager_shaders  # noqa: F401  # It runs their primitive.
 from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import self_test
 from keras_dml.kernels.codegen.formulas import FORMULAS
 from keras_dml.kernels.codegen.loops import generate
 from keras_dml.kernels.dxil import container
 from keras_dml.kernels.ir.program import FusedKernel, Loop
+from keras_dml.ops import quantized
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import programs
 from tests.compiler.fusion.comparing import always
@@ -47,10 +49,17 @@ class Validator:
         return ctypes.string_at(blob.call(3, result=ctypes.c_void_p), blob.call(4, result=ctypes.c_size_t))
 
 
+def nibbles(x, codes):
+    """Products with packed weights: by the matrix-vector kernel, and by the tiled one."""
+    weights = quantized.QuantizedTensor.of(codes, 1, 128)
+    return [quantized.einsum("mk,kn->mn", each, weights) for each in (x, x.repeat(9, 1))]
+
+
 @pytest.fixture(scope="module")
 def sample(device):
     """The programs of every primitive in two dtypes, of random programs, and of the self-test."""
     jobs = [(case, [numbers(0, dtype)]) for case in CASES.values() for dtype in (torch.float32, torch.float16)]
+    jobs += [(nibbles, [torch.ones(2, 256), torch.ones(256, 64, dtype=x)]) for x in (torch.int8, torch.uint8)]
     found = {}
 
     def collect(graph):

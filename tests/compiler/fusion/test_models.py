@@ -30,7 +30,7 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training_and_predicting(name, monkeypatch, graphs):
     if name == "residual":
-        monkeypatch.setattr(autotune, "_choice", lambda site, contest: 1)
+        monkeypatch.setattr(autotune, "_choice", lambda site, contest: site.candidates[0])
     (actual, executors), (expected, _) = (models.train(name, each, monkeypatch) for each in ("fused", "python"))
     assert executors == {"fused list"}
     assert_close(actual, expected, 1e-5)

@@ -35,7 +35,7 @@ def test_those_cases_reach_every_fused_lowering(device):
     graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in CASES.values()]
     instructions = [each for graph in graphs for each in decompose(expand_unfusable(graph)).instructions]
     lowered = {each.name for each in instructions if lowerings.as_expressions(each)}
-    assert lowered == {name for name, primitive in BY_NAME.items() if primitive.fused}
+    assert lowered == {name for name, primitive in BY_NAME.items() if primitive.fused} - {"store_slice"}  # A pass's.
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -53,6 +53,16 @@ def test_special_values(dtype, device):
 def test_integers(device):
     x = torch.tensor([0, 1, -1, 2, -7, 12, 2**31 - 1, -(2**31), 65537], dtype=torch.int32).to(device)
     check(lambda x: [x[:, None] % (x | 1), x * x[:, None], x + x[:, None], x.float(), x.sum(dtype=x.dtype), ~x], x)
+
+
+def test_signed_bytes(device):
+    def function(x):
+        return [x.float(), x.int() * 3, (x.int() * 3).to(torch.int8), (x / 2).to(torch.int8), x & 15, x[1:].half()]
+
+    recording = check(
+        function, torch.tensor([0, 1, -1, 127, -128, 77, -90], dtype=torch.int8).to(device), is_tried=True
+    )
+    assert set(names(recording)) == {"fused"}
 
 
 @pytest.mark.parametrize(

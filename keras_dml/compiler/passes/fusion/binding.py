@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from keras_dml.compiler.graph import Instruction
 from keras_dml.compiler.passes.fusion import access
 from keras_dml.engines.base import Target
@@ -21,6 +23,7 @@ from keras_dml.kernels.ir.program import (
 )
 from keras_dml.operands import Buffer
 
+_FIELDS = {torch.float16: Op.HALF_OF, torch.int8: Op.SIGNED_BYTE_OF}
 _MAX_APART = 1 << 14
 _MAX_UNROLL = 4
 _MAX_UNROLLED_NODES = 240
@@ -37,6 +40,11 @@ def loop_kernel(groups: Sequence[FusionGroup], target: Target) -> Instruction:
 
     program = views.program(map(loop, groups))
     return views.instruction(program._replace(loops=tuple(_unrolled(x, target) for x in program.loops)))
+
+
+def kernels(instructions: Iterable[Instruction], target: Target) -> list[Instruction]:
+    """The instructions with a kernel in place of each loop."""
+    return [loop_kernel([x.op], target) if isinstance(x.op, FusionGroup) else x for x in instructions]
 
 
 def matmul_kernel(matmul: Matmul) -> Instruction:
@@ -86,11 +94,12 @@ class _Views:
         if share == 1:
             return expressions.load(view, index, buffer.dtype.is_floating_point)
         word = expressions.load(view, indices.div_mod(index, share, index.max_value + 1), False)
-        return expressions.apply(Op.HALF_OF if share == 2 else Op.BYTE_OF, word, indices.div_mod(index, 1, share))
+        return expressions.apply(_FIELDS.get(buffer.dtype, Op.BYTE_OF), word, indices.div_mod(index, 1, share))
 
     def stores(self, stores: Sequence[Store]) -> tuple[Store, ...]:
         values = self.values([x.value for x in stores])
-        return tuple(Store(*self._locate(x.buffer, x.address), value) for x, value in zip(stores, values, strict=True))
+        places = self.values([x.address for x in stores])  # One may depend on a load too.
+        return tuple(Store(*self._locate(x.buffer, at), new) for x, at, new in zip(stores, places, values, strict=True))
 
     def _locate(self, buffer: Buffer, index: Node) -> tuple[int, Node]:
         return self._numbers[buffer], indices.affine([(index, 1)], -self._starts[buffer])

@@ -42,7 +42,7 @@ def _joined(first: FusionGroup, second: FusionGroup) -> FusionGroup | None:
     if any(x is not y for x, y in met) or (not met and len(first.nodes) + len(second.nodes) > MAX_NODES):
         return None
     stored = {load(x.buffer, x.address): x.value for x in first.stores if x.buffer in second.reads}
-    later = [x._replace(value=expressions.substitute(x.value, stored)) for x in second.stores]
+    later = [Store(x.target, *(expressions.substitute(node, stored) for node in x[1:])) for x in second.stores]
     group = FusionGroup(first.size, {(x.buffer, x.address): x for x in (*first.stores, *later)}.values())
     is_small = len(group.nodes) <= MAX_NODES and len(group.plans) <= _MAX_REDUCTIONS
     reloads_narrow = any(x.dtype.itemsize < 4 for x in group.reads.keys() & group.writes.keys())

@@ -201,7 +201,7 @@ class _Inliner:
         x = output.target
         size = output.target.elements
         at = indices.coordinates(i := indices.variable("i", size), x.shape, layout.memory_order(x.shape, x.strides))
-        index = address(x, at)
+        index = output.place(read, at) if output.place else address(x, at)
         value = self._with_literals(output.value(read, at))
         self._before_writing(buffer)
         if any(each.buffer is buffer and each.args[0] is not index for each in loads(walk([value]))):

@@ -1,15 +1,15 @@
 """Asks an instruction's primitive how a shader could compute it."""
 
 from keras_dml.compiler.graph import Instruction
-from keras_dml.kernels.ir.program import Matmul
+from keras_dml.kernels.ir.program import MAX_VIEW, Matmul
 from keras_dml.operands import Role
 from keras_dml.primitives.lowering import FUSABLE, Lowering
 
-_MAX_ELEMENTS = 1 << 27  # What Direct3D promises to a view.
-
 
 def _suits_a_shader(each: Instruction) -> bool:
-    return len(each.writes) == 1 and all(x.dtype in FUSABLE and x.size <= _MAX_ELEMENTS for x in each.buffers)
+    """Narrow elements are read as words, and written one by one."""
+    fits = all(x.dtype in FUSABLE and x.bytes <= 4 * MAX_VIEW for x in each.buffers)
+    return fits and len(each.writes) == 1 and each.writes[0].buffer.size <= MAX_VIEW
 
 
 def as_expressions(each: Instruction) -> Lowering | None:

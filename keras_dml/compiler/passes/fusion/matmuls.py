@@ -1,4 +1,4 @@
-"""Offers tiled kernels of our own for DirectML's matmuls and convolutions, with the loop after each as its epilogue."""
+"""Offers kernels of our own for matmuls and convolutions, with the loop after each as its epilogue."""
 
 import bisect
 import collections
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_dml.compiler.graph import Graph, Instruction
-from keras_dml.compiler.passes.fusion import binding, lowerings, split_k
+from keras_dml.compiler.passes.fusion import binding, lowerings, matvec, split_k
 from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import substitute
@@ -18,16 +18,16 @@ _MAX_EPILOGUE = 40  # In nodes. They are repeated for each of a thread's results
 
 
 class Candidate(NamedTuple):
-    """A tiled kernel that could take the place of a matmul and its epilogue."""
+    """A tiled or a matrix-vector kernel that could take the place of a matmul and its epilogue."""
 
     matmul: Matmul
     splits: int  # Into how many parts k is cut.
+    is_matvec: bool = False
 
     def instructions(self) -> list[Instruction]:
-        if self.splits == 1:
-            return [binding.matmul_kernel(self.matmul)]
-        partial, sums = split_k.split(self.matmul, self.splits)
-        return [binding.matmul_kernel(partial), Instruction.of(sums)]
+        first, *sums = split_k.split(self.matmul, self.splits) if self.splits > 1 else (self.matmul,)
+        kernel = Instruction.of(matvec.as_loop(first)) if self.is_matvec else binding.matmul_kernel(first)
+        return [kernel, *map(Instruction.of, sums)]
 
 
 class MatmulSite(NamedTuple):
@@ -36,8 +36,32 @@ class MatmulSite(NamedTuple):
     instructions: list[Instruction]  # DirectML's, and then any epilogue.
     candidates: list[Candidate]  # With ever larger tiles.
 
+    @property
+    def default(self) -> Candidate | None:
+        """The choice where nothing is timed."""
+        middle = self.candidates[len(self.candidates) // 2]
+        return middle if middle.is_matvec or needs_shader(self.instructions[0]) else None
+
 
 Choose = Callable[[MatmulSite], Candidate | None]  # None keeps DirectML's kernel.
+
+
+def needs_shader(each: Instruction) -> bool:
+    """Whether it is a matmul that DirectML cannot do, as one with quantized weights is."""
+    return bool(each.primitive and each.primitive.matmul and each.primitive.kernel and not each.primitive.directml)
+
+
+def own_kernels(graph: Graph) -> Graph:
+    """The pass that gives kernels to the matmuls that DirectML cannot do, and leaves all else as it is."""
+
+    def kernels(each: Instruction) -> list[Instruction]:
+        if not (needs_shader(each) and (matmul := lowerings.as_matmul(each))):
+            return [each]
+        chosen = MatmulSite([each], _candidates(matmul, graph.target())).default
+        assert chosen
+        return binding.kernels(chosen.instructions(), graph.target())
+
+    return graph._replace(instructions=[x for each in graph.instructions for x in kernels(each)])
 
 
 def select(graph: Graph, choose: Choose) -> Graph:
@@ -105,6 +129,9 @@ def _with_epilogue(matmul: Matmul, group: FusionGroup) -> Matmul:
 
 
 def _candidates(matmul: Matmul, target: Target) -> list[Candidate]:
+    if matvec.suits(matmul):
+        return [Candidate(matmul, matvec.parts(matmul, target), is_matvec=True)]
+
     def side(size: int, most: int) -> int:
         return min(most, max(TILE, 1 << (size - 1).bit_length()))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from keras_dml.compiler.passes.fusion import matvec
 from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import expressions, indices
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, ReductionPlan, loads, reductions, walk
@@ -50,6 +51,8 @@ def _planned(reduction: Node, size: int, stored_first: Callable[[Node, int], Buf
     (term,) = reduction.args
     varying = [x for x in loads(walk([term])) if indices.step(x.args[0], "j")]
     plan = _plan(size, extent, not varying or indices.step(max(varying, key=reach).args[0], "j") <= 2, threads)
+    if matvec.streams_weights(size, varying):
+        plan = matvec.plan(size, extent, plan.adjacent)
     if (parts := _parts(size, plan, threads)) == 1:
         return expressions.reduce(combine, term, plan)
     share = -(-extent // parts)

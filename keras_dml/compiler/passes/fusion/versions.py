@@ -64,7 +64,7 @@ def trace(graph: Graph) -> tuple[list[Definition], dict[Buffer, BufferVersion]]:
         writes = {}
         for x in each.writes:
             old = current.get(x.buffer)
-            covers = bool(lowering) and x.is_whole()
+            covers = bool(lowering and not lowering.outputs[0].place) and x.is_whole()
             is_free = bool(lowering) and _can_be_free(x, old)
             new = current[x.buffer] = writes[x.buffer] = BufferVersion(x.buffer, None if covers else old, is_free)
             if old and not covers:
