@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from keras.src.backend.common import global_state
 
 DEVICE = "torch_device"  # What `keras.device` sets.
+LOGITS_UNUSED = "keras_dml_logits_unused"  # True in a pass over a prompt that throws them away.
 get = global_state.get_global_attribute
 
 

@@ -28,6 +28,11 @@ def backend_module(name: str) -> ModuleType:
     return importlib.import_module(f"{_BACKEND}.ops.{name}" if moved else f"{_BACKEND}.{name}")
 
 
+def int4_module() -> ModuleType:
+    """The module that defines `unpack_int4`."""
+    return importlib.import_module(f"keras.src.quantizers.{'packing' if keras_version() >= (3, 16) else 'quantizers'}")
+
+
 def check() -> None:
     """Refuse a Keras that is too old, and warn of one that is newer than any that was tested."""
     version = sys.modules["keras"].__version__

@@ -29,7 +29,7 @@ def silent(monkeypatch):
         (torch.linalg.inv, "aten::linalg_inv_ex on the CPU", "docs/operators.md"),
         (lambda x: x[x > 0].sum(), "aten::index.Tensor on the CPU", "keep the shape fixed"),
         (lambda x: x * x.sum().item(), "test_read_backs.py", "where()"),
-        (lambda x: torch.distributions.Normal(x, 1).mean * 2, "to validate", "validate_args=False"),
+        (lambda x: torch.distributions.Normal(x, 1, True).mean * 2, "to validate", "validate_args=False"),
         (lambda x: (x * 2).view(torch.int32), "as another dtype", "clone()"),
     ],
 )

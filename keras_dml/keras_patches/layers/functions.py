@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,6 +97,22 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Any:
     if x.dim() != 2 or axis != 0 or indices.dtype is not torch.int32:
         return NotImplemented
     return torch.nn.functional.embedding(torch.where(indices < 0, indices + len(x), indices), x)
+
+
+@fast_path("numpy", "einsum", why="torch sums in the order of the alphabet, and would copy a weight to suit that.")
+def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
+    given, arrow, _ = subscripts.partition("->")
+    second = given.partition(",")[2]
+    if not arrow or len(operands) != 2 or options or not isinstance(operands[1], Variable | torch.nn.Parameter):
+        return NotImplemented
+    letters = [x for x in dict.fromkeys(second + subscripts) if x in string.ascii_letters]
+    renamed = subscripts.translate(dict(zip(map(ord, letters), sorted(letters), strict=True)))
+    return NotImplemented if renamed == subscripts else versions.backend_module("numpy").einsum(renamed, *operands)
+
+
+@fast_path("numpy", "power", why="It makes a tensor of the exponent, and a square then takes DirectML's general pow.")
+def power(x1: TensorLike, x2: TensorLike) -> Any:
+    return x1 * x1 if _is_float32(x1) and type(x2) in (int, float) and x2 == 2 else NotImplemented
 
 
 @fast_path("nn", "relu", why="One mask can serve both passes.")

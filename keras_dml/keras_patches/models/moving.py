@@ -11,8 +11,9 @@ from keras_dml.engines.base import DEVICE_TYPE
 from keras_dml.keras_patches.fast_paths import core
 from keras_dml.keras_patches.models.parts import Parts
 from keras_dml.keras_patches.optimizers import flat_state
-from keras_dml.keras_patches.training.guarding import CALL_ATTRIBUTE
+from keras_dml.keras_patches.training.guarding import CALL_ATTRIBUTE, GENERATION_ATTRIBUTE
 from keras_dml.keras_patches.training.step_function import StepFunction
+from keras_dml.patching import Function, patch
 from keras_dml.tensors import swapping
 from keras_dml.torch_patches import modules
 
@@ -20,12 +21,26 @@ _lock = threading.RLock()
 count = 0  # How many moves there have been.
 
 
+@patch(keras.Layer, "add_weight", why="A model that does not fit needs another remedy than a smaller batch.")
+def _advising(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Make or move weights, and say what to do if there is no room for them."""
+    try:
+        return function(*args, **kwargs)
+    except torch.OutOfMemoryError as error:
+        error.args = (
+            f"{error}\nIt was a model's weights that found no room. If the model is too large for this GPU, build or "
+            "load it inside `with keras.device('cpu'):`, and call model.quantize('int8') or ('int4') there. It then "
+            "moves to the GPU at its first use, in a quarter or a seventh of the memory.",
+        )
+        raise
+
+
 def move(parts: Parts, device: torch.device) -> None:
     """Move the parts. All is copied before any is replaced, so running out of memory leaves the model as it was."""
     global count
     with _lock:
         state = parts.state()
-        pairs = parts.copies(state, device)
+        pairs = _advising(parts.copies, state, device)
         if not pairs:
             return
         adapter = device if device.type == DEVICE_TYPE else pairs[0][0].device
@@ -36,6 +51,7 @@ def move(parts: Parts, device: torch.device) -> None:
         count += 1
         for part in (*parts.of(keras.Optimizer), *parts.of(keras.Model)):
             vars(part).pop(CALL_ATTRIBUTE, None)
+            vars(part).pop(GENERATION_ATTRIBUTE, None)
         for optimizer in parts.of(keras.Optimizer):
             flat_state.forget(optimizer)
         for module in parts.of(torch.nn.RNNBase):

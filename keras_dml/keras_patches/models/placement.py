@@ -110,7 +110,7 @@ def _generate_at_home(owner: type) -> None:
 
 
 @patch(versions.trainer_class(), *versions.LOOPS, why="The variables must be where the model computes.")
-def _settling(original: Function, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+def settling(original: Function, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     def run(model: keras.Model) -> Any:
         announcing.announce()
         if original.__name__ == "fit" and not _is_known_to_be_here(model):

@@ -21,13 +21,14 @@ from keras_dml.patching import Function, patch
 from keras_dml.runtime import native
 
 CALL_ATTRIBUTE = "_keras_dml_call"  # Where a model or an optimizer keeps its recorded calls.
+GENERATION_ATTRIBUTE = "_keras_dml_generation"  # And where a language model keeps those of `generate`.
 MORE_SETTINGS: list[Callable[[], Hashable]] = []  # Other patches' global state that a recording has built in.
 _IMAGE_LAYERS = "keras.src.layers.preprocessing.image_preprocessing."
 _SCOPES = ("stateless_scope", "symbolic_scope", "autocast_scope", "remat_scope_stack", "current_call_ctx")
 _RECORDS: dict[type, str] = {
     keras.Operation: "_inbound_nodes _outbound_nodes _auto_config",
     keras.Layer: "_losses _loss_ids _losses_override _build_shapes_dict _call_signature _parent_path _torch_params",
-    keras.Model: CALL_ATTRIBUTE,
+    keras.Model: f"{CALL_ATTRIBUTE} {GENERATION_ATTRIBUTE}",
     versions.trainer_class(): """stop_training stop_evaluating stop_predicting _initial_epoch _initial_step
         train_function test_function predict_function _eval_epoch_iterator _compile_config _compiled_trainable_state""",
     keras.Optimizer: CALL_ATTRIBUTE,

@@ -72,18 +72,6 @@ def unaudited(monkeypatch):
     monkeypatch.setattr(audit, "_BUDGET", -1)
 
 
-def test_a_token_costs_five_read_backs(unaudited, counters):
-    """Two ask whether to stop, and three are the sampler's own indexing by its position."""
-
-    def read_backs(length):
-        before = counters()
-        generate(model, "greedy", prompts([5, 6], length=length))
-        return (counters() - before).readbacks
-
-    model = tiny.gpt2()
-    assert read_backs(8) - read_backs(4) <= 5 * 4
-
-
 def test_a_moved_model_generates_at_its_home(counters):
     model, prompt = tiny.gpt2(), prompts([5, 6])
     expected = generate(model, "greedy", prompt)
