@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 TORCH_DIRECTML = "torch-directml==0.2.5.dev240914"
-PACKAGES = ["expecttest", "namex", "optree", "platformdirs"]
+PACKAGES = ["expecttest", "keras-hub", "namex", "optree", "platformdirs"]
 PLATFORMS = ["manylinux1", "manylinux2010", "manylinux2014", "manylinux_2_27", "manylinux_2_28"]
 UNUSED_FOLDERS = ["torch/include", "torch/share", "third_party"]
 KEPT = ("libc10.so", "libc10_cuda.so", "libgomp", "libshm.so", "libtorch.so", "libtorch_cpu.so", "libtorch_python.so")

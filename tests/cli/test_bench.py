@@ -43,6 +43,7 @@ REAL_PARAMETERS = {
     "vae": 152_913,
     "agent": 18_180,
     "own_loop": 104_778,
+    "gpt2_generate": 124_439_808,
 }
 CPU_JOB = Job("mlp", "cpu", "small", dry=False, adapter=None, software=False)
 
@@ -156,7 +157,7 @@ def test_without_counters_the_peak_is_what_is_reserved(device, monkeypatch):
         ([], ["mlp", "convnet", "resnet20", "encoder", "gpt", "lstm"]),
         (["resnet"], ["resnet20", "resnet50", "resnet50_predict"]),
         (["ResNet50"], ["resnet50"]),
-        (["'lstm, (gpt|ml)'", "vit"], ["mlp", "gpt", "lstm", "vit"]),
+        (["'lstm, (gpt|ml)'", "vit"], ["mlp", "gpt", "lstm", "vit", "gpt2_generate"]),
         ([" Real"], models.MODELS[6:]),
         (["all", "mlp"], models.MODELS),
     ],

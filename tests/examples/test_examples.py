@@ -111,7 +111,7 @@ def test_text_generation_from_a_local_preset(tiny, run_example, tmp_path):
         model.compile(sampler="greedy")
         expected = model.generate("cab", max_length=1 + 3 + 4)
     printed = run_example("text_generation", "cab", "--preset", "preset", "--tokens", 4, "--sampler", "greedy", "top_k")
-    assert len(expected) == 3 + 4 and f"greedy: {expected}\ntop_k: cab" in printed
+    assert len(expected) == 3 + 4 and re.search(rf"greedy: {expected}\n\([\d.]+ tokens a second\)\ntop_k: cab", printed)
 
 
 @pytest.mark.full
@@ -123,3 +123,5 @@ def test_transfer_learning_from_resnet18(tiny, run_example):
 def test_text_generation_with_distilgpt2(tiny, run_example):
     printed = run_example("text_generation", "The GPU is", "--tokens", 4, "--sampler", "greedy")
     assert "greedy: The GPU is a very powerful GPU\n" in printed
+    printed = run_example("text_generation", "The GPU is", "--tokens", 2, "--sampler", "greedy", "--quantize", "INT8")
+    assert "greedy: The GPU is a" in printed

@@ -115,7 +115,7 @@ def _choose_adapter(options: argparse.Namespace) -> int:
 
 def _succeeded(results: list[Result]) -> bool:
     ran = any(result.status == "ok" for result in results)
-    return ran and not any(result.error for result in results if result.mode in PLUGIN_MODES)
+    return ran and not any(x.error for x in results if x.mode in PLUGIN_MODES and x.status != "not applicable")
 
 
 def _progress(text: str, end: str = "\n") -> None:

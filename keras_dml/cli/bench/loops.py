@@ -17,6 +17,7 @@ class Workload(NamedTuple):
         return self._replace(x=self.x[:rows], y=None if self.y is None else self.y[:rows])
 
 
+PROMPT = 16  # The tokens with which `generate` starts.
 Loop = Callable[[Workload], float]
 
 
@@ -38,6 +39,16 @@ def call(work: Workload) -> float:
     from keras import ops
 
     return sum(float(ops.convert_to_numpy(work.model(row))[0, 0]) for row in work.x[:, None])
+
+
+def generate(work: Workload) -> float:
+    """KerasHub's `generate`, for one prompt. It adds a token for each row of the data."""
+    import numpy as np
+
+    tokens = np.zeros((1, PROMPT + len(work.x)), "int32")
+    tokens[0, :PROMPT] = range(1, PROMPT + 1)
+    inputs = {"token_ids": tokens, "padding_mask": tokens > 0}
+    return float(work.model.generate(inputs, stop_token_ids=None)["token_ids"].mean())
 
 
 def train_by_hand(work: Workload) -> float:

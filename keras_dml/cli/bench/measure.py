@@ -42,6 +42,12 @@ def _results(job: Job) -> Iterator[Result]:
     if job.mode == "jax" and loop is loops.train_by_hand:
         yield Result(job.model, job.mode, "not applicable", "its loop is written in torch")
         return
+    if loop is loops.generate and job.dry:
+        yield Result(job.model, job.mode, "not applicable", "its loop reads what the kernels have computed")
+        return
+    if loop is loops.generate and importlib.util.find_spec("keras_hub") is None:
+        yield Result(job.model, job.mode, "not applicable", "it needs KerasHub; run `pip install keras-hub`")
+        return
     with _set_up(job):
         try:
             work = _build(job)

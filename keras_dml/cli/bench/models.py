@@ -14,6 +14,7 @@ LOOPS: dict[str, loops.Loop] = {
     "resnet50_predict": loops.predict,
     "agent": loops.call,
     "own_loop": loops.train_by_hand,
+    "gpt2_generate": loops.generate,
 }
 
 

@@ -1,5 +1,6 @@
 """Models of the size that people train, written as people write them, and their random data."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ _USERS = "__main__"  # Recording trusts this package's classes as it does Keras'
 
 def build(name: str, size: Size, jit_compile: bool | str) -> Workload:
     work: Workload = getattr(_Workloads(name, size, jit_compile), name)()
-    if work.y is None and jit_compile != "auto":  # Otherwise a model that only predicts is not compiled.
+    if not work.model.compiled and jit_compile != "auto":  # Otherwise a model that only predicts is not compiled.
         work.model.compile(jit_compile=jit_compile)
     return work
 
@@ -102,6 +103,13 @@ class _Workloads:
         # The loop takes its optimizer and loss from here, and does not scale the loss.
         model.compile("adam", _crossentropy(), jit_compile=self.jit_compile, auto_scale_loss=False)
         return Workload(model, self.rng.random(self.rows, "float32"), self._labels(model), self.batch)
+
+    def gpt2_generate(self) -> Workload:
+        models = importlib.import_module("keras_hub").models
+        backbone = models.GPT2Backbone(self._width(50257), 12, 12, self._width(768), self._width(3072))
+        model = models.GPT2CausalLM(backbone, preprocessor=None)
+        model.compile(sampler="greedy", jit_compile=self.jit_compile)
+        return Workload(model, np.zeros(self.rows), None, self.batch)
 
     def _application(self, make: Callable[..., Any]) -> Any:
         inputs = keras.Input(self.shape, dtype="uint8")
