@@ -55,3 +55,37 @@ def test_a_decoding_loop_reads_only_its_limit(counters):
     _, x = ops.while_loop(lambda *_: True, body, start, maximum_iterations=limit)
     assert (counters() - before).readbacks == 1
     assert x.tolist() == [[1, 2, 4, 8, 16, 32]] * 2
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 3, 2), (2, 4, 1, 1), (1, 1, 3, 1)])
+def test_take_along_axis_with_int32_indices_matches_the_cpu(shape):
+    indices = np.random.default_rng(0).integers(-5, 5, shape).astype("int32")
+    np.testing.assert_array_equal(ops.take_along_axis(X, indices, axis=1).cpu(), np.take_along_axis(X, indices, 1))
+    with pytest.raises(IndexError, match="take_along_axis"):
+        ops.take_along_axis(X, indices + 10, axis=1).cpu()
+
+
+def test_top_k_keeps_ties_in_order():
+    values, places = ops.top_k(np.float32([[1, 3, 2, 3, -1, 2]]), 4)
+    assert (values.tolist(), places.tolist(), places.dtype) == ([[3, 3, 2, 2]], [[1, 3, 2, 5]], torch.int64)
+
+
+def test_einsum_does_not_copy_a_weight_to_suit_the_alphabet(counters):
+    def dispatches(subscripts):
+        ops.einsum(subscripts, x, weight).cpu()
+        before = counters()
+        np.testing.assert_array_equal(
+            ops.einsum(subscripts, x, weight).cpu().detach(), np.einsum(subscripts, X, values)
+        )
+        return (counters() - before).dispatches
+
+    x, weight = ops.array(X), keras.Variable(values := np.arange(24, dtype="float32").reshape(3, 2, 4))
+    assert dispatches("bquh,uhm->bqm") == dispatches("abcd,cde->abe")
+
+
+def test_attention_under_a_default_device(device):
+    with keras.device("cpu"):
+        expected = ops.dot_product_attention(X / 60, X / 60, X)
+    for _ in range(2):  # The first call is audited, which takes another way.
+        with torch.device(device):
+            torch.testing.assert_close(ops.dot_product_attention(X / 60, X / 60, X).cpu(), expected)
