@@ -65,6 +65,8 @@ class Report:
     executors: dict[str, str] = dataclasses.field(default_factory=dict)
     #: What that replay took.
     costs: dict[str, Costs] = dataclasses.field(default_factory=dict)
+    #: For a step that does not fit as it is: the work that it repeats to save memory, as a share of its own.
+    recomputed: dict[str, float] = dataclasses.field(default_factory=dict)
     #: How many of a step's calls were replays.
     batches: dict[str, Batches] = dataclasses.field(default_factory=dict)
     #: How far the compiler is, in percent, while it works between the steps.
@@ -80,6 +82,7 @@ class Report:
         """The report as plain data, ready for `json.dumps`."""
         steps: dict[str, Any] = {"eager_steps": dict(self.eager_steps), "executors": dict(self.executors)}
         steps["costs"] = {step: each._asdict() for step, each in self.costs.items()}
+        steps["recomputed"] = dict(self.recomputed)
         steps["batches"] = {step: self.batches[step]._asdict() for step in self.executors}
         steps["compiling"] = self.compiling
         return {"fallbacks": [dataclasses.asdict(row) for row in self.fallbacks], **steps}
@@ -98,6 +101,9 @@ class Report:
                 f"{step} is replayed by the {name} executor: {dispatches:,} dispatches, {size / 2**20:.1f} MiB. "
                 f"{replayed:,} of {total:,} batches ({replayed / total:.0%}) were replayed."
             )
+            if extra := self.recomputed.get(step):
+                cost = f"about {max(extra, 0.01):.0%} more work"
+                lines.append(f"  To fit the adapter's memory it recomputes some results: {cost}, and the same numbers.")
             if total >= _MANY_BATCHES and 2 * replayed < total and step not in self.eager_steps:
                 lines.append("  The others had new shapes, or met a changed model. Pad batches to a few sizes.")
         if self.compiling is not None:
@@ -139,6 +145,7 @@ def report(reset: bool = False) -> Report:
             dict(_total.eager_steps),
             dict(_total.executors),
             dict(_total.costs),
+            dict(_total.recomputed),
             dict(_total.batches),
             _total.compiling,
         )
@@ -148,6 +155,7 @@ def report(reset: bool = False) -> Report:
                 _total.eager_steps,
                 _total.executors,
                 _total.costs,
+                _total.recomputed,
                 _total.batches,
                 _total._shapes,
             ):
@@ -226,7 +234,7 @@ def _count(report: Report, step: str, is_replayed: bool) -> None:
     report.batches[step] = Batches(replayed + is_replayed, total + 1)
 
 
-def note_replay(step: str, shapes: int, executor: str, dispatches: int, size: int) -> None:
+def note_replay(step: str, shapes: int, executor: str, costs: tuple[int, int], extra: float) -> None:
     """Count a replay. `shapes` stands for those of its batch, and the report describes the commonest."""
     with _lock:
         for each in _open:
@@ -235,7 +243,9 @@ def note_replay(step: str, shapes: int, executor: str, dispatches: int, size: in
             counts[shapes] += 1
             if counts[shapes] == max(counts.values()):
                 each.executors[step] = executor
-                each.costs[step] = Costs(dispatches, size)
+                each.costs[step] = Costs(*costs)
+                each.recomputed.pop(step, None)
+                each.recomputed.update({step: extra} if extra else {})
 
 
 def note_compiling(percent: float | None, is_blocking: bool = False) -> None:

@@ -41,6 +41,7 @@ class Instruction:
 
     def __post_init__(self) -> None:
         self.reads = operands(self.args)
+        self.buffers = list({x.buffer: None for x in (*self.reads, *self.writes)})
 
     @classmethod
     def of(cls, group: FusionGroup) -> "Instruction":
@@ -58,13 +59,9 @@ class Instruction:
     def is_on_host(self) -> bool:
         return isinstance(self.op, Primitive) and self.op.is_on_host
 
-    @property
-    def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(x.buffer for x in (*self.reads, *self.writes)))
-
     def renamed(self, names: Mapping[Buffer, Buffer]) -> "Instruction":
         """The same on other buffers. It is not for a `FusionGroup`, whose expressions name their buffers."""
-        if not any(x.buffer in names for x in (*self.reads, *self.writes)):
+        if not any(x in names for x in self.buffers):
             return self
         args, writes = substitute(lambda x: x.renamed(names), (self.args, self.writes))
         return Instruction(self.op, args, writes, tuple(each.renamed(names) for each in self.expansion))
@@ -78,6 +75,10 @@ class Graph(NamedTuple):
     outputs: Sequence[Operand]
     seldom_read: int = 0  # How many of the last outputs are usually dropped unread, as gradients are.
 
+    @property
+    def usual_outputs(self) -> Sequence[Operand]:
+        return self.outputs[: len(self.outputs) - self.seldom_read]
+
     def device(self) -> torch.device:
         """The adapter of its first instruction. A step that used two would have read a value back."""
         return self.instructions[0].writes[0].buffer.device
@@ -87,7 +88,7 @@ class Graph(NamedTuple):
 
     def last_uses(self) -> dict[Buffer, int]:
         """The last instruction that uses each buffer. An output's is past the end."""
-        uses = {x.buffer: at for at, each in enumerate(self.instructions) for x in (*each.reads, *each.writes)}
+        uses = {x: at for at, each in enumerate(self.instructions) for x in each.buffers}
         return uses | {x.buffer: len(self.instructions) for x in self.outputs}
 
     def __str__(self) -> str:

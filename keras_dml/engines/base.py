@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, TypeVar
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from keras_dml.d3d12 import Region
     from keras_dml.d3d12.queues import Queue
+    from keras_dml.operands import Buffer
     from keras_dml.torch_compat import OpOverload
 
 Runner = Callable[["OpOverload", tuple, dict], Any]  # Runs an operator on its arguments and keyword arguments.
@@ -62,11 +63,25 @@ class Tracking(Protocol):
         """Run part of the step, and tell the thread's tracer of each view that `owner` would not know."""
 
 
+class Placeholders(Protocol):
+    """Makes the tensors of a step that is traced without running. They take next to no memory."""
+
+    def make(
+        self, shape: Sequence[int], strides: Sequence[int], *, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """A dense plain tensor whose values come later."""
+
+    def claim(self, living: Mapping[Buffer, Sequence[object]]) -> None:
+        """Prepare for the step to run. These are the ones that live on, by the owners of their views."""
+
+    def fill(self, owners: Sequence[object], values: torch.Tensor, size: int) -> torch.Tensor:
+        """Give one of those the first so many elements of another tensor's buffer. The result views its memory."""
+
+
 class Views(Protocol):
     """How an engine's tensors share buffers. An *offset view* is one that starts inside its buffer."""
 
     kinds: tuple[type, ...]  # The classes of its ordinary tensors.
-    are_placeholders_free: bool  # Whether they take no memory.
 
     def root(self, x: torch.Tensor) -> torch.Tensor:
         """A plain tensor that starts where x's buffer does."""
@@ -87,19 +102,8 @@ class Views(Protocol):
     ) -> torch.Tensor:
         """A view from the start of the buffer that `fetch` gives when it is first needed."""
 
-    def placeholder(
-        self,
-        run: Callable[[], None],
-        shape: Sequence[int],
-        strides: Sequence[int],
-        *,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> torch.Tensor:
-        """A dense plain tensor whose values come later, by `fill`. It may call `run` if it needs them sooner."""
-
-    def fill(self, owners: Sequence[object], values: torch.Tensor, size: int) -> None:
-        """Give a placeholder, by the owners of its views, the first so many elements of another tensor's buffer."""
+    def placeholders(self, run: Callable[[], None]) -> Placeholders:
+        """Those of one step. They call `run` if their values are needed before they have been filled."""
 
     def resize(self, x: torch.Tensor, shape: torch.Size) -> None:
         """Make x contiguous with another shape, keeping its leading elements. Its views stay views of it."""

@@ -8,7 +8,7 @@ from keras_dml import torch_compat
 from keras_dml.compiler import evaluation
 from keras_dml.compiler.graph import Graph
 from keras_dml.engines.base import LOCK, Runner
-from keras_dml.executors.command_list import packing
+from keras_dml.executors import fitting
 from keras_dml.operands import Role
 from keras_dml.runtime import native
 
@@ -17,6 +17,7 @@ class Interpreter:
     """An executor that makes one call for each instruction, and frees each temporary after its last use."""
 
     name = "python"
+    extra = 0.0
 
     def __init__(self, graph: Graph, execute: Runner | None = None) -> None:
         """`execute` runs each kernel, in place of `native.execute`."""
@@ -27,9 +28,7 @@ class Interpreter:
             [x for x in each.buffers if last[x] == at and x.role is Role.TEMPORARY]
             for at, each in enumerate(graph.instructions)
         ]
-        first = {x.buffer: at for at, each in reversed(list(enumerate(graph.instructions))) for x in each.writes}
-        lives = [packing.Lifetime(x.bytes, at, last[x]) for x, at in first.items() if x.role is Role.TEMPORARY]
-        self.costs = len(graph.instructions), packing.peak(lives)
+        self.costs = len(graph.instructions), fitting.peak(graph)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         values = {x.buffer: tensor for x, tensor in zip(self.graph.inputs, inputs, strict=True)}

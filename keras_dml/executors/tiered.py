@@ -21,7 +21,7 @@ from keras_dml.compiler.passes import eliminate_dead_code, expand
 from keras_dml.compiler.verifier import InvalidGraph, verify
 from keras_dml.d3d12 import Refused
 from keras_dml.engines.base import DeviceError
-from keras_dml.executors import background, lockstep
+from keras_dml.executors import background, fitting, lockstep
 from keras_dml.executors.autotune import tuning_key
 from keras_dml.executors.background import Job, Work
 from keras_dml.executors.command_list import arena
@@ -41,6 +41,7 @@ _MUCH = 256 << 20
 _RARE = 16  # The least for a shape that is not the usual one, such as that of a short last batch.
 _PATIENCE = 3e-4  # The seconds for which a step waits for its plain list, for each instruction: a few eager steps.
 _FEW_CORES = 4
+_UNPLANNED = 0.8  # The share of the room that an allocator can use, if it is asked for one tensor at a time.
 _WANTED = "wanted"
 _started_with_lists: set[torch.device] = set()  # There the driver has compiled the lists' kernels, and not eager ones.
 _unfinished: set[str] = set()  # The lists that this process has begun.
@@ -69,7 +70,7 @@ def compile(graph: Graph, is_usual: Callable[[], bool] = lambda: True) -> Execut
     """A recorded graph, ready to be called. `is_usual` tells whether most calls of its function have its shapes."""
     graph = verify(eliminate_dead_code(graph))
     if (chosen := choice()) == "python" or not graph.instructions:
-        return PYTHON.build(graph)
+        return _Interpreted(graph)
     return SteppingDown(graph, chosen, is_usual)
 
 
@@ -77,7 +78,7 @@ def run_once(graph: Graph) -> Sequence[Tensor]:
     """Run a graph that has no inputs, with eager's bits. A large one gets a list, whose kernels compile at once."""
     graph = eliminate_dead_code(graph)
     written = _bytes_written(graph)
-    is_mostly_temporary = 8 * sum(x.buffer.bytes for x in graph.outputs) < written  # A list holds its outputs twice.
+    is_mostly_temporary = 8 * sum(x.buffer.bytes for x in graph.usual_outputs) < written  # A list holds those twice.
     if choice() == "python" or written < _MUCH or not is_mostly_temporary:
         return _Interpreted(graph)([])
     _started_with_lists.add(graph.device())
@@ -103,6 +104,7 @@ class SteppingDown:
     def __init__(self, graph: Graph, chosen: str, is_usual: Callable[[], bool], is_once: bool = False) -> None:
         self.name = PYTHON.name
         self.costs = 0, 0
+        self.extra = 0.0
         self._graph = graph
         self._chosen = chosen
         self._is_usual = is_usual
@@ -230,44 +232,69 @@ class SteppingDown:
             for lower in self._states[self._states.index(state) + 1 :]:
                 lower.job = None
                 lower.has_run = False
-            work = f"{len(made.graph.instructions)} {made.costs}"
+            work = f"{len(made.graph.instructions)} {self._written}"
             with crashes.attempt(self._device, state.tier.name, work, _STEP):
                 outputs = made(inputs)
             state.has_run = True
         self.name = state.tier.name
         self.costs = made.costs
+        self.extra = made.extra
         return outputs
 
     def _by_python(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         interpreted = self._interpreted = self._interpreted or _Interpreted(self._graph)
+        outputs = interpreted(inputs)
         self.name = PYTHON.name
         self.costs = interpreted.costs
-        return interpreted(inputs)
+        self.extra = interpreted.extra
+        return outputs
 
 
 class _Interpreted:
     """Runs a graph from Python, in the memory that the lists and the allocator's pool can spare."""
 
+    name = PYTHON.name
+    costs = 0, 0
+    extra = 0.0
+
     def __init__(self, graph: Graph) -> None:
         try:
-            graph = PYTHON.lower(graph)
+            self.graph = PYTHON.lower(graph)
         except InvalidGraph:  # A pass is at fault, and the step can do without them.
-            graph = expand(graph)
-        self._interpreter = Interpreter(graph, substitutes.or_by_cpu)
-        self.costs = self._interpreter.costs
+            self.graph = expand(graph)
+        self._peak = fitting.peak(self.graph)
+        self._interpreter: Interpreter | None = None
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not (graph := self._interpreter.graph).instructions:
+        if not self.graph.instructions:
             return []
-        arena.make_room(graph.device(), peak := self.costs[1])
-        with pool.lean(arena.is_tight(graph.device(), 2 * peak)):
-            return self._interpreter(inputs)
+        arena.make_room(device := self.graph.device(), self._peak)
+        interpreter = self._interpreter = self._fitted()
+        self.costs = interpreter.costs
+        with pool.lean(arena.is_tight(device, 2 * self._peak)):
+            return interpreter(inputs)
+
+    def _fitted(self) -> Interpreter:
+        """The last interpreter if it still fits, or one that recomputes enough."""
+        if self._peak <= arena.PRIVATE:
+            return self._interpreter or Interpreter(self.graph, substitutes.or_by_cpu)
+        last = self._interpreter
+        needed = last.costs[1] if last else self._peak
+        room = fitting.room_for(self.graph, needed, functools.partial(arena.size, self.graph.device()))
+        if last and needed <= _UNPLANNED * room.bytes:
+            return last
+        for attempt in fitting.attempts(self.graph, self._peak, room, _UNPLANNED, is_fused=False, copies_inputs=False):
+            if fitting.peak(attempt.graph) <= attempt.allowed:
+                self.extra = attempt.extra
+                return Interpreter(attempt.graph, substitutes.or_by_cpu)
+        raise fitting.does_not_fit(self.graph, self._peak)
 
 
 def _build(graph: Graph, tier: Tier, key: str) -> Work[CommandList]:
     """A tier's list, which has passed its checks."""
     yield from self_test.passing(graph.device(), tier)
     made = yield from CommandList.building((yield from tier.lowering(graph)))
+    made.is_fused = bool(tier.fusion)
     yield from trial.run(made.graph)
     if tier.fusion:
         caches.write(_WANTED, key, b"")

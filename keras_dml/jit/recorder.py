@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from keras_dml import engines
 from keras_dml.compiler import equality
 from keras_dml.compiler.executable import Executable
 from keras_dml.compiler.graph import Graph
@@ -167,10 +166,8 @@ class Recorder:
         makes_state: bool = False,
     ) -> Iterator[Tape]:
         """A block with a tape, at whose end all of its kernels have run."""
-        is_lazy = self.may_be_lazy(arguments)
-        if not (is_lazy and engines.current().views.are_placeholders_free):
+        if not self.may_be_lazy(arguments):
             arena.make_room(arguments.device, earlier and earlier.recording.executable.costs[1])
-        if not is_lazy:
             yield Tape(is_gated)
             return
         tape = LazyTape(tiered.run_once, is_gated, makes_state)
@@ -182,7 +179,7 @@ class Recorder:
                 tape.abandon()
             raise
         finally:
-            tape.run_pending()
+            tape.finish()
 
     def may_be_lazy(self, arguments: Arguments) -> bool:
         """Whether a call can be traced without running. A direct one mostly keeps its tensors for a backward pass."""

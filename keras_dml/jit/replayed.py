@@ -243,7 +243,7 @@ class Replayed:
 
     def _report_replay(self, entry: Entry, arguments: Arguments) -> None:
         executable = entry.recording.executable
-        reporting.note_replay(self._name, hash(arguments.layout), executable.name, *executable.costs)
+        reporting.note_replay(self._name, hash(arguments.layout), executable.name, executable.costs, executable.extra)
 
     def _replay(self, entry: Entry, arguments: Arguments) -> object:
         self._count_replay()

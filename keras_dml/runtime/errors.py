@@ -80,7 +80,7 @@ def blame(error: Exception, op: OpOverload | str, args: Sequence[Any], kwargs: M
     return error
 
 
-def out_of_memory(asked: int | None, device: torch.device | None = None) -> Exception:
+def out_of_memory(asked: int | None, device: torch.device | None = None, asker: str = _CALL) -> Exception:
     """The error for a failed allocation. It says "out of memory", which scripts that retry look for."""
     index = device.index or 0 if device else None
     figures, limit = ("", None) if index is None else (usage.summary(index), usage.limit(index))
@@ -91,7 +91,7 @@ def out_of_memory(asked: int | None, device: torch.device | None = None) -> Exce
         others += f" and start again: the limit of {usage.in_units(limit)} comes from the budget at the start"
     return _failure(
         torch.OutOfMemoryError,
-        f"DirectML out of memory. {_CALL} needed {'more' if asked is None else usage.in_units(asked)}"
+        f"DirectML out of memory. {asker} needed {'more' if asked is None else usage.in_units(asked)}"
         f"{f' (adapter {index}: {figures})' if figures else ''}. This process can go on. Use a smaller batch or "
         f"input, or mixed_float16, or {others}.",
     )

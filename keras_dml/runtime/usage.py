@@ -23,6 +23,13 @@ def limit(index: int | None) -> int | None:
     return None if index is None else engines.current().memory_limit(adapters.device(index).index)
 
 
+def free(index: int) -> int | None:
+    """The bytes that an adapter's allocator can still hand out, if it has a limit and keeps an account."""
+    most = limit(index)
+    allocated = measure(index)["allocated"]
+    return None if most is None or allocated is None else most - allocated
+
+
 def synchronize(device: "torch.device") -> None:
     """Wait for an adapter's work. Its one queue runs in order, so a read-back does that, and raises as any would."""
     torch = importlib.import_module("torch")

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from keras_dml import engines, torch_compat
+from keras_dml.engines.base import LOCK
 from keras_dml.patching import Function, patch, replace
 from keras_dml.runtime import native
 from keras_dml.tensors import checks, rebinding, recompute, swapping
@@ -50,10 +51,11 @@ def _traced(copy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         native.catch_up(x)
     if tracer is None or isinstance(x := engines.current().views.unwrapped(x), Wrapper):
         return copy(x)
-    with torch_compat.no_dispatch_modes():  # Under a dispatch mode, torch cannot give the copy another class.
-        result = copy(x)
-    if native.is_dml(x):
-        tracer.on_view(result, x)
+    with LOCK:  # Another thread may run the step so far, and must know of the copy by then.
+        with torch_compat.no_dispatch_modes():  # Under a dispatch mode, torch cannot give the copy another class.
+            result = copy(x)
+        if native.is_dml(x):
+            tracer.on_view(result, x)
     return result
 
 

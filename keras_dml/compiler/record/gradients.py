@@ -191,6 +191,10 @@ class GradientLog:
         found = [(x, self._running_total(x)) for x in self._uses.values() if x.is_needed]
         return [(x.tensor, x.old is None if total is None else total) for x, total in found]
 
+    def tensors(self) -> list[Tensor]:
+        """The tensors from before the step whose `grad` it has used."""
+        return [use.tensor for use in self._uses.values()]
+
     def changed(self) -> list[Tensor]:
         """The tensors whose `grad` the step has replaced."""
         for use in self._uses.values():

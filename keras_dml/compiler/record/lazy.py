@@ -2,17 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from keras_dml import layout, torch_compat
+from keras_dml.compiler import evaluation
 from keras_dml.compiler.executable import Executable
 from keras_dml.compiler.graph import Graph, Instruction
+from keras_dml.compiler.record import border
+from keras_dml.compiler.record.gradients import get_grad, set_grad
 from keras_dml.compiler.record.tape import Tape
 from keras_dml.d3d12 import Refused
 from keras_dml.engines.base import LOCK
@@ -24,6 +28,21 @@ from keras_dml.tensors import buffers, sharing, wrappers
 from keras_dml.torch_compat import OpOverload
 
 RunOnce = Callable[[Graph], Sequence[Tensor]]  # It is given a graph that has no inputs.
+_Values = dict[Buffer, Tensor]
+
+
+class _Gradient(NamedTuple):
+    """A gradient that has been taken off its tensor while the step runs."""
+
+    tensor: Tensor
+    operand: Operand
+    placeholder: weakref.ref[Tensor]
+
+    def put_back(self, values: _Values) -> None:
+        if (grad := self.placeholder()) is None and (grad := values.get(self.operand.buffer)) is not None:
+            is_same = (grad.shape, grad.stride()) == self.operand.layout[:2]
+            grad = grad if is_same else evaluation.view(self.operand, wrappers.root(grad))
+        set_grad(self.tensor, grad)
 
 
 class _Collector:
@@ -72,10 +91,10 @@ class LazyTape(Tape):
         self._new_state: set[Buffer] = set()
         self._inputs: dict[Buffer, Tensor] = {}
         self._regions: dict[Buffer, tuple[int, int]] = {}  # Where the state and the inputs are.
-        self._run_weakly = _calling(weakref.WeakMethod(self.run_pending))
+        self._placeholders = self.views.placeholders(_calling(weakref.WeakMethod(self.run_pending)))
 
     def begin(self) -> None:
-        """Start to watch what else the process does. `run_pending`, `run_by` or `abandon` must follow."""
+        """Start to watch what else the process does. `finish`, `run_by` or `abandon` must follow."""
         with LOCK:
             if not native.lazy:
                 _collector.stop()
@@ -103,7 +122,7 @@ class LazyTape(Tape):
             if primitive is movement.restride:
                 return native.run_kernel(native.aten._reshape_alias.default, args, kwargs)
             if primitive is movement.empty:
-                return self.views.placeholder(self._run_weakly, *args, **kwargs)
+                return self._placeholders.make(*args, **kwargs)
         if not primitive.result:
             outs = [kwargs[name] for name in primitive.out_names] or args[1:2]
             return tuple(outs) if len(outs) > 1 else outs[0]
@@ -152,13 +171,17 @@ class LazyTape(Tape):
 
     def run_pending(self) -> None:
         """Run the kernels so far, if they have not run."""
-        self._settle(lambda living: self._run(self.instructions, living))
+        self._settle(functools.partial(self._run, self.instructions))
+
+    def finish(self) -> None:
+        """The same, once the step has ended."""
+        self._settle(functools.partial(self._run, self.instructions), is_over=True)
 
     def run_by(self, executable: Executable, graph: Graph) -> bool:
         """Run the whole step by what has been made of its graph. Gives false if that lacks something which lives on."""
         self._gates.clear()
 
-        def run(living: Sequence[Buffer]) -> dict[Buffer, Tensor]:
+        def run(*_: object) -> _Values:
             outputs = executable([self._inputs[x.buffer] for x in graph.inputs])
             return {x.buffer: tensor for x, tensor in zip(graph.outputs, outputs, strict=True)}
 
@@ -166,49 +189,78 @@ class LazyTape(Tape):
             kept = self.living().keys() & self._written
             fits = self.is_pending and kept <= {x.buffer for x in graph.outputs}
             if fits:
-                self._settle(run)
+                self._settle(run, is_over=True)
             return fits
 
     def abandon(self) -> None:
         """Drop the step's kernels, except those that `_salvaged` has."""
-        self._settle(self._salvaged)
+        self._settle(self._salvaged, is_over=True)
 
-    def _settle(self, run: Callable[[Sequence[Buffer]], dict[Buffer, Tensor]]) -> None:
-        """Give values to the tensors that live on. `run` is given their buffers."""
+    def _settle(self, run: Callable[[Sequence[Buffer], Sequence[Operand]], _Values], is_over: bool = False) -> None:
+        """Give values to the tensors that live on. `run` is given their buffers, and the gradients apart from those."""
         with LOCK:
             if not self.is_pending:
                 return
             following = sys.gettrace()
-            living = self.living()
             try:
                 sys.settrace(None)  # The compiler is not the user's code.
                 self.is_pending = False
-                native.lazy[:] = [each for each in native.lazy if each is not self]
-                if not native.lazy:
-                    _collector.resume()
                 with native.raw_mode(), torch_compat.no_torch_function():
-                    self._fill(living, run([x for x in living if x in self._written]))
+                    gradients = self._take_gradients() if is_over else []
+                    self._placeholders.claim(living := self.living())
+                    self._stop_watching()
+                    alone = [x.operand for x in gradients if x.operand.buffer not in living]
+                    values = self._fill(living, run([x for x in living if x in self._written], alone))
+                    for each in gradients:
+                        each.put_back(values)
             except BaseException:
+                living = self.living()
+                self._stop_watching()
                 with contextlib.suppress(Exception), native.raw_mode(), torch_compat.no_torch_function():
-                    self._fill(living, self._salvaged([x for x in living if x in self._written]))
+                    values = self._salvaged([x for x in living if x in self._written])
+                    self._placeholders.claim({x: living[x] for x in living if x in values or x not in self._written})
+                    self._fill(living, values)
                 raise
             finally:
                 self._inputs = {}
                 sys.settrace(following)
 
-    def _fill(self, living: dict[Buffer, list[object]], values: dict[Buffer, Tensor]) -> None:
+    def _stop_watching(self) -> None:
+        if self in native.lazy:
+            native.lazy[:] = [each for each in native.lazy if each is not self]
+            if not native.lazy:
+                _collector.resume()
+
+    def _take_gradients(self) -> list[_Gradient]:
+        """Take the new gradients off their tensors. Those that nothing else holds can then stay in the arena."""
+        taken = []
+        for x in self.gradients.tensors():
+            grad = self.views.released(get_grad(x))
+            if grad is None or grad.requires_grad or wrappers.is_offset(grad) or not border.is_plain(grad):
+                continue
+            operand = self.operand(grad) if self.has_touched(grad) else None
+            if operand and operand.buffer.role is Role.TEMPORARY and operand.buffer in self._written:
+                taken.append(_Gradient(x, operand, weakref.ref(grad)))
+                set_grad(x, None)
+        return taken
+
+    def _fill(self, living: dict[Buffer, list[object]], values: _Values) -> _Values:
         for buffer, owners in living.items():
             if buffer in values:
-                self.views.fill(owners, values[buffer], buffer.size)
+                values[buffer] = self._placeholders.fill(owners, values[buffer], buffer.size)
             elif buffer not in self._written:
-                self.views.fill(owners, buffers.empty((buffer.size,), buffer.dtype, buffer.device), buffer.size)
+                self._placeholders.fill(owners, buffers.empty((buffer.size,), buffer.dtype, buffer.device), buffer.size)
+        return values
 
-    def _run(self, instructions: Sequence[Instruction], wanted: Sequence[Buffer]) -> dict[Buffer, Tensor]:
+    def _run(
+        self, instructions: Sequence[Instruction], wanted: Sequence[Buffer], gradients: Sequence[Operand] = ()
+    ) -> _Values:
         names = {x: dataclasses.replace(x, role=Role.STATE, tensor=tensor) for x, tensor in self._inputs.items()}
-        graph = Graph([], [each.renamed(names) for each in instructions], [x.flat for x in wanted])
-        return dict(zip(wanted, self._run_once(graph), strict=True))
+        outputs = [*(x.flat for x in wanted), *gradients]
+        graph = Graph([], [each.renamed(names) for each in instructions], outputs, len(gradients))
+        return {x.buffer: tensor for x, tensor in zip(outputs, self._run_once(graph), strict=True)}
 
-    def _salvaged(self, living: Sequence[Buffer]) -> dict[Buffer, Tensor]:
+    def _salvaged(self, living: Sequence[Buffer], *_: object) -> _Values:
         """After a failure: the tensors that depend on no argument, such as the variables that the step has made."""
         spoilt = set(self._inputs)
         made: set[Buffer] = set()

@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from keras_dml import layout, torch_compat
 from keras_dml.dispatch import wrapper_handlers
-from keras_dml.engines.base import Views
+from keras_dml.engines.base import Placeholders, Views
 from keras_dml.engines.direct3d import storage, tracking
 from keras_dml.runtime import native
 from keras_dml.runtime.native import Key, aten
@@ -142,26 +142,15 @@ def without_offsets(op: OpOverload, entry: Callable[..., Any]) -> Callable[..., 
     return run
 
 
-class StorageViews(Views):
-    """Views that share a storage, as on any of torch's own devices."""
+class Deferred(Placeholders):
+    """One step's placeholders, whose storages get their blocks when they are first used."""
 
-    kinds = (Tensor,)
-    are_placeholders_free = True
-    root = staticmethod(root)
-    whole = staticmethod(whole)
-    deferred = staticmethod(storage.deferred)
-    owner = staticmethod(tracking.owner)
+    def __init__(self, run: Callable[[], None]) -> None:
+        self._run = run
 
-    def placeholder(
-        self,
-        run: Callable[[], None],
-        shape: Sequence[int],
-        strides: Sequence[int],
-        *,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> Tensor:
+    def make(self, shape: Sequence[int], strides: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         filled: list[Tensor] = []
+        run = self._run
 
         def fetch() -> Tensor:
             run()
@@ -173,9 +162,24 @@ class StorageViews(Views):
         vars(x.untyped_storage())["filled"] = filled
         return x
 
-    def fill(self, owners: Sequence[object], values: Tensor, size: int) -> None:
+    def claim(self, living: object) -> None:
+        """Do nothing: they have no memory to give up."""
+
+    def fill(self, owners: Sequence[object], values: Tensor, size: int) -> Tensor:
         for each in owners:
             vars(each).pop("filled", []).append(values)
+        return values
+
+
+class StorageViews(Views):
+    """Views that share a storage, as on any of torch's own devices."""
+
+    kinds = (Tensor,)
+    placeholders = Deferred
+    root = staticmethod(root)
+    whole = staticmethod(whole)
+    deferred = staticmethod(storage.deferred)
+    owner = staticmethod(tracking.owner)
 
     def resize(self, x: Tensor, shape: torch.Size) -> None:
         _resize(x, shape)

@@ -47,8 +47,10 @@ class TorchDirectML(Engine):
             self._module.disable_tiled_resources(True)
 
     def attach(self) -> None:
+        from keras_dml.engines.torch_directml import placeholders
         from keras_dml.engines.torch_directml.views import WrappedViews
 
+        self.region = placeholders.region
         self.views = WrappedViews()
 
     def install(self) -> None:

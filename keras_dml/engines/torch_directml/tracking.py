@@ -12,7 +12,7 @@ from torch import Tensor
 
 from keras_dml import torch_compat
 from keras_dml.dispatch import fallback, registry, wrapper_handlers
-from keras_dml.engines.base import DEVICE_TYPE, Result, Tracking
+from keras_dml.engines.base import DEVICE_TYPE, LOCK, Result, Tracking
 from keras_dml.engines.torch_directml import offset_views
 from keras_dml.engines.torch_directml.offset_views import OffsetView
 from keras_dml.patching import Function, patch
@@ -68,9 +68,10 @@ class _Following(TorchDispatchMode):
         if types and (kinds := [kind for kind in types if issubclass(kind, Wrapper)]):
             return self._within(kinds[0].handler, op, args, kwargs)
         if op in _ALIASES:
-            view = op(*args)
-            if tracer and native.is_dml(view):
-                tracer.on_view(view, args[0])
+            with LOCK:  # Another thread may rebind a placeholder, and must know all its views by then.
+                view = op(*args)
+                if tracer and native.is_dml(view):
+                    tracer.on_view(view, args[0])
             return view
         creates = getattr(kwargs.get("device"), "type", None) == DEVICE_TYPE
         if not (

@@ -17,7 +17,7 @@ from keras_dml.executors.command_list.schedule import MemoryBlock
 from keras_dml.runtime import native, pool, recovery, usage
 
 # A plan that needs no more has parts of its own: it neither keeps a large one alive, nor disturbs what lies in one.
-_PRIVATE = 4 << 20
+PRIVATE = 4 << 20
 _LARGE = 256 << 20
 _SLACK = 1.5
 _WORTH_A_WAIT = 64 << 20
@@ -30,11 +30,14 @@ class Part:
     memory: Memory
 
 
+Places = dict[MemoryBlock, tuple[Part, Region]]
+
+
 class Tenant(Protocol):
     """A plan that has places in an arena."""
 
-    def evict(self) -> bool:
-        """Let go of all parts, and say whether there were any."""
+    def evict(self) -> None:
+        """Let go of all parts."""
 
 
 class PendingResults(Protocol):
@@ -61,21 +64,22 @@ class Arena:
     def bytes(self) -> int:
         return sum(part.memory.region.size for part in self._parts)
 
-    def place(self, lives: Mapping[MemoryBlock, tuple[int, int]]) -> dict[MemoryBlock, tuple[Part, Region]]:
+    def place(self, lives: Mapping[MemoryBlock, tuple[int, int]], allowed: float) -> Places | None:
+        """Find places for a plan's blocks, unless the arena would then be larger than `allowed`."""
         items = [packing.Lifetime(block.size, *life) for block, life in lives.items()]
-        is_private = (peak := packing.peak(items)) <= _PRIVATE
+        if (peak := packing.peak(items)) > max(allowed, self.bytes):
+            return None
+        is_private = peak <= PRIVATE
         parts = [] if is_private else sorted(self._parts, key=lambda part: -part.memory.region.size)
         places, new_parts = packing.pack(items, [part.memory.region.size for part in parts])
         self._most = max(self._most if self._parts else 0, peak)
-        if (
-            parts
-            and new_parts
-            and peak == self._most
-            and sum(new_parts) + self.bytes > max(_SLACK * self._most, self._large)
-        ):
-            parts.clear()  # Its parts suit a smaller shape. Those of this one will serve that too.
+        most = min(allowed, max(_SLACK * self._most, self._large)) if peak == self._most else allowed
+        if parts and new_parts and sum(new_parts) + self.bytes > most:
+            parts.clear()  # Its parts suit another shape. If that is a smaller one, the new parts will serve it too.
             self.release()
             places, new_parts = packing.pack(items)
+        if sum(new_parts) > allowed:
+            return None
         if sum(new_parts) > _WORTH_A_WAIT:
             pool.drain(self._queue.device)
         parts += [Part(self._queue.allocate(size)) for size in new_parts]
@@ -94,8 +98,9 @@ class Arena:
     def release(self) -> None:
         """Give the memory back. Each plan finds new places when it next runs."""
         with LOCK, native.raw_mode():
-            evicted = [tenant.evict() for tenant in list(self.tenants)]
-            for results in list(self.results) if any(evicted) else ():
+            for tenant in list(self.tenants):
+                tenant.evict()
+            for results in list(self.results):
                 with contextlib.suppress(torch.OutOfMemoryError):  # Then they stay where they are.
                     results.save()
             self._queue.release_dead(wait=True)
@@ -123,6 +128,10 @@ _arenas: dict[torch.device, Arena] = {}
 
 def of(queue: Queue) -> Arena:
     return _arenas.get(queue.device) or _arenas.setdefault(queue.device, Arena(queue))
+
+
+def size(device: torch.device) -> int:
+    return _arenas[device].bytes if device in _arenas else 0
 
 
 def make_room(device: torch.device, needed: int | None = None) -> None:

@@ -36,9 +36,14 @@ def _translate(each: Instruction, is_generic: bool) -> DirectMLCall:
 class Compiled(NamedTuple):
     """All the kernels of a graph."""
 
-    calls: dict[int, DirectMLCall]  # By the number of their instruction.
+    calls: Mapping[Instruction, DirectMLCall]
     operators: Mapping[Operator, Kernel]
     programs: Mapping[Program, Kernel]
+    is_generic: bool
+
+    def call(self, each: Instruction) -> DirectMLCall:
+        """DirectML's operator for one of the graph's instructions, or for the same on other buffers."""
+        return self.calls.get(each) or _translate(each, self.is_generic)
 
 
 def copier(buffer: Buffer) -> Operator:
@@ -62,10 +67,10 @@ def _call_each(functions: Sequence[Callable[[], com.Object]]) -> list[com.Object
 def compile(graph: Graph, queue: Queue, is_generic: bool = False) -> Work[Compiled]:
     """Make a graph's kernels, several at once."""
     is_generic |= not meta_commands.are_allowed(queue.device)
-    work = {at: x for at, x in enumerate(graph.instructions) if x.op is not movement.empty and not x.is_on_host}
-    calls = {at: _translate(x, is_generic) for at, x in work.items() if not isinstance(x.op, FusedKernel)}
+    work = [x for x in graph.instructions if x.op is not movement.empty and not x.is_on_host]
+    calls = {x: _translate(x, is_generic) for x in work if not isinstance(x.op, FusedKernel)}
     used = graph.last_uses()
-    edges = [x.buffer for x in (*graph.inputs, *graph.outputs[: len(graph.outputs) - graph.seldom_read])]
+    edges = [x.buffer for x in (*graph.inputs, *graph.usual_outputs)]
     compiler = queues.compiler_of(queue)
     wanted = [*(x.operator for x in calls.values()), *(copier(x) for x in edges if x in used)]
     known = {each: compiler.known(each) for each in wanted}
@@ -74,9 +79,9 @@ def compile(graph: Graph, queue: Queue, is_generic: bool = False) -> Work[Compil
         steps = [*map(compiler.compiling, alike)]
         tasks[Task(functools.partial(_call_each, steps), is_urgent=True)] = alike  # A step may be waiting for it.
         yield None
-    fused = yield from programs.compile(queue, [x.op.program for x in work.values() if isinstance(x.op, FusedKernel)])
+    fused = yield from programs.compile(queue, [x.op.program for x in work if isinstance(x.op, FusedKernel)])
     for task in tasks:
         yield from background.result_of(task)
     pairs = (zip(alike, task.result(), strict=True) for task, alike in tasks.items())
     new = compiler.adopt(dict(itertools.chain(*pairs)))
-    return Compiled(calls, {each: kernel or new[each] for each, kernel in known.items()}, fused)
+    return Compiled(calls, {each: kernel or new[each] for each, kernel in known.items()}, fused, is_generic)

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from keras_dml import engines, profiling
@@ -12,14 +14,17 @@ from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.d3d12 import Refused, Region, com
 from keras_dml.d3d12.commands import Commands, Dispatch
 from keras_dml.engines.base import LOCK
-from keras_dml.executors import background
+from keras_dml.executors import background, fitting
 from keras_dml.executors.background import Work
 from keras_dml.executors.command_list import arena, compiling, packing, schedule
 from keras_dml.executors.command_list.lazy_outputs import LazyOutputs
 from keras_dml.executors.command_list.schedule import BlockRange, Launch, Schedule
+from keras_dml.executors.fitting import Attempt
 from keras_dml.operands import Operand
 from keras_dml.runtime import native, queues, recovery
 from keras_dml.tensors import buffers
+
+_SQUEEZE = 0.9
 
 
 class Aliased(Refused):
@@ -31,6 +36,9 @@ class CommandList:
 
     name = "command list"
     is_profiled = True  # Not if it runs only once, as in a trial.
+    is_fused = False
+    costs = 0, 0  # These two are known once it has run.
+    extra = 0.0
     _placed: "_PlacedSchedule | None" = None
 
     def __init__(self, graph: Graph, compiled: compiling.Compiled | None = None) -> None:
@@ -38,26 +46,32 @@ class CommandList:
         self.device = graph.device()
         with LOCK, native.raw_mode():
             self._queue = queues.of(self.device)
-            compiled = compiled or background.finish(compiling.compile(graph, self._queue))
-            self.schedule = Schedule(graph, self._queue, compiled)
+            self._compiled = compiled or background.finish(compiling.compile(graph, self._queue))
             self._arena = arena.of(self._queue)
             self._arena.tenants.add(self)
-        self._groups = self.schedule.barrier_groups()
-        launches = self.schedule.launches
-        lives = self.schedule.lives(self._groups)
-        self.costs = len(launches), packing.peak([packing.Lifetime(block.size, *life) for block, life in lives.items()])
-        self._state = {x.home[:2] for x in self.schedule.blocks.values() if x.home}
-        self._written = {x.block.home[:2] for launch in launches for x in launch.writes if x.block.home}
+            homes = {x: engines.current().region(x.tensor)[:2] for x in graph.last_uses() if x.tensor is not None}
+        written = {x.buffer for each in graph.instructions if not each.is_on_host for x in each.writes}
+        self._state = set(homes.values())
+        self._written = {home for x, home in homes.items() if x in written}
+        self._changed_inputs = [at for at, x in enumerate(graph.inputs) if x.buffer in written]
+        self._peak = fitting.peak(graph)
+        self._share = 1.0  # Of the room. It shrinks if the list is evicted from one run to the next.
+        self._last: tuple[Attempt, Schedule] | None = None
 
     @classmethod
     def building(cls, graph: Graph, is_generic: bool = False) -> Work["CommandList"]:
         """Make one without waiting for the driver's compiler."""
         return cls(graph, (yield from compiling.compile(graph, queues.of(graph.device()), is_generic)))
 
-    def evict(self) -> bool:
-        placed = self._placed
+    @property
+    def schedule(self) -> Schedule:
+        """Its kernels as they last ran, with those that are repeated to save memory."""
+        return self._last[1] if self._last else Schedule(self.graph, self._queue, self._compiled)
+
+    def evict(self) -> None:
+        if self._placed and self._placed.runs == 1 and self.extra:
+            self._share *= _SQUEEZE
         self._placed = None
-        return placed is not None
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if recovery.lost:
@@ -66,7 +80,7 @@ class CommandList:
             for tracer in list(native.lazy):  # Another thread's step may have yet to write what this one reads.
                 tracer.run_pending()
             regions = self.find(inputs)
-            made = {x: buffers.empty((x.size,), x.dtype, x.device) for x in self.schedule.outputs}
+            made = {x: buffers.empty((x.size,), x.dtype, x.device) for x in schedule.copied_outputs(self.graph)}
             regions += map(engines.current().region, made.values())
             placed = self._place()
             left = LazyOutputs(self._queue, placed.left, placed.left_parts)
@@ -79,9 +93,43 @@ class CommandList:
             return outputs
 
     def _place(self) -> "_PlacedSchedule":
-        placed = self._placed = self._placed or _PlacedSchedule(self._arena, self.schedule, self._groups)
+        placed = self._placed = self._placed or self._fitted()
         self._arena.clear(placed.parts)
         return placed
+
+    def _fitted(self) -> "_PlacedSchedule":
+        """The graph with places in the arena, and with as little recomputation as those allow."""
+        failure = None
+        for attempt in self._attempts():
+            is_known = self._last and self._last[0].graph is attempt.graph
+            plan = self.schedule if is_known else Schedule(attempt.graph, self._queue, self._compiled)
+            groups = plan.barrier_groups()
+            lives = plan.lives(groups)
+            try:
+                places = self._arena.place(lives, attempt.allowed)
+            except torch.OutOfMemoryError as error:  # There are enough bytes, but not in such pieces.
+                failure = error.with_traceback(None)
+                self._arena.release()
+                continue
+            if places is not None:
+                self._last = attempt, plan
+                self.extra = attempt.extra
+                self.costs = len(plan.launches), packing.peak([packing.Lifetime(x.size, *lives[x]) for x in lives])
+                return _PlacedSchedule(places, plan, groups)
+        try:
+            raise failure or fitting.does_not_fit(self.graph, self._peak)
+        finally:
+            del failure  # It would make a cycle with this frame.
+
+    def _attempts(self) -> Iterator[Attempt]:
+        if self._peak <= arena.PRIVATE:
+            yield Attempt(self.graph, math.inf)
+            return
+        room = fitting.room_for(self.graph, self._peak, lambda: self._arena.bytes)
+        allowed = self._share * fitting.comfortable(self.graph, room.bytes)
+        if self._last and (not self.extra or _SQUEEZE * allowed < self._last[0].allowed):
+            yield self._last[0]._replace(allowed=allowed)
+        yield from fitting.attempts(self.graph, self._peak, room, self._share, self.is_fused, copies_inputs=True)
 
     def seconds(self) -> float:
         """What the kernels take, at best, for a graph with no inputs or outputs."""
@@ -98,7 +146,7 @@ class CommandList:
         regions = list(map(engines.current().region, inputs))
         homes = [region[:2] for region in regions]
         if not self._written.isdisjoint(homes) or any(
-            homes[at] in self._state or homes.count(homes[at]) > 1 for at in self.schedule.changed_inputs
+            homes[at] in self._state or homes.count(homes[at]) > 1 for at in self._changed_inputs
         ):
             raise Aliased("an input shares its memory with a tensor that the step changes")
         return regions
@@ -107,9 +155,8 @@ class CommandList:
 class _PlacedSchedule:
     """A schedule with addresses."""
 
-    def __init__(self, home: arena.Arena, plan: Schedule, barrier_groups: list[list[Launch]]) -> None:
+    def __init__(self, places: arena.Places, plan: Schedule, barrier_groups: list[list[Launch]]) -> None:
         self._queue = plan.queue
-        places = home.place(plan.lives(barrier_groups))
         self._launches = [launch for group in barrier_groups for launch in group]
         self._transfers = [
             (number, *launch.transfer) for number, launch in enumerate(self._launches) if launch.transfer
@@ -133,12 +180,12 @@ class _PlacedSchedule:
         self._pauses = {count: functools.partial(_on_host, work) for count, work in plan.pauses.items()}
         self._turns = [Commands(self._queue, self._submissions)]
         self._timed: Commands | None = None
-        self._runs = 0
+        self.runs = 0
 
     def _next(self) -> Commands:
         """The lists to submit. Two copies take turns, so that the next step is in the queue before this one ends."""
-        self._runs += 1
-        if self._runs == 2:
+        self.runs += 1
+        if self.runs == 2:
             with contextlib.suppress(com.ComError):
                 self._turns.append(Commands(self._queue, self._submissions))
         self._turns.reverse()

@@ -82,6 +82,11 @@ def _overwritable(each: Instruction) -> list[Buffer]:
     return [x.buffer for x in each.reads if x.buffer not in unlike]
 
 
+def copied_outputs(graph: Graph) -> list[Buffer]:
+    """The buffers that each run copies out of the arena."""
+    return list(dict.fromkeys(x.buffer for x in graph.usual_outputs))
+
+
 class Schedule:
     """A graph's compiled kernels in their order, with the copies of its inputs and outputs."""
 
@@ -90,16 +95,16 @@ class Schedule:
         self.blocks: dict[Buffer, MemoryBlock] = {}
         self._homes: dict[tuple[int, int], MemoryBlock] = {}
         written = {x.buffer for each in graph.instructions for x in each.writes}
-        self.outputs = list(dict.fromkeys(x.buffer for x in graph.outputs[: len(graph.outputs) - graph.seldom_read]))
-        self.left = list(dict.fromkeys(x.buffer for x in graph.outputs if x.buffer not in self.outputs))
+        outputs = copied_outputs(graph)
+        self.left = list(dict.fromkeys(x.buffer for x in graph.outputs if x.buffer not in outputs))
         last = graph.last_uses()
-        edges = list(enumerate([*(x.buffer for x in graph.inputs), *self.outputs]))
+        edges = list(enumerate([*(x.buffer for x in graph.inputs), *outputs]))
         inward = [(at, x) for at, x in edges if x.role is Role.INPUT and x in last]
         outward = [(at, x) for at, x in edges if x in written]
         last |= {x: len(graph.instructions) for _, x in outward}
 
         work = {at: x for at, x in enumerate(graph.instructions) if x.op is not movement.empty}
-        calls, kernels, pipelines = compiled
+        kernels = compiled.operators
 
         def transfer(at: int, buffer: Buffer, is_inward: bool) -> Launch:
             uses = [self._use(whole := buffer.flat)]
@@ -113,9 +118,9 @@ class Schedule:
                 self.pauses.setdefault(len(launches), []).append(each)
                 continue
             if isinstance(each.op, FusedKernel):
-                launches.append(self._fused(each, each.op, pipelines[each.op.program]))
+                launches.append(self._fused(each, each.op, compiled.programs[each.op.program]))
                 continue
-            call = calls[at]
+            call = compiled.call(each)
             kernel = kernels[call.operator]
             self._overwrite(each, [x for x in each.buffers if last[x] == at])
             temporary = BlockRange(MemoryBlock(kernel.temporary), kernel.temporary) if kernel.temporary else None
@@ -123,7 +128,6 @@ class Schedule:
             label = each.name, [*filter(None, call.inputs), *call.outputs]
             launches.append(Launch(kernel, *uses, temporary, label, call.multiplications))
         self.launches = launches + [transfer(*each, False) for each in outward]
-        self.changed_inputs = [at for at, x in outward if x.role is Role.INPUT]
         for buffer in self.left:
             self._block(buffer)
 

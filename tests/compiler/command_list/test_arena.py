@@ -18,7 +18,7 @@ pytestmark = pytest.mark.unpoisoned
 @pytest.fixture
 def shared(device, monkeypatch):
     """The adapter's arena, empty, and used by even the smallest plan."""
-    monkeypatch.setattr(arena, "_PRIVATE", 0)
+    monkeypatch.setattr(arena, "PRIVATE", 0)
     found = arena.of(queues.of(device))
     found.release()
     gc.collect()
@@ -30,7 +30,7 @@ def test_it_is_little_more_than_what_is_alive_and_goes_with_its_last_plan(device
     trainer = Trainer(device, width=16, depth=6).record(rows=8192)
     trainer(8192)
     plan = trainer.run.executable
-    alive = packing.peak([packing.Lifetime(x.size, *life) for x, life in plan.schedule.lives(plan._groups).items()])
+    alive = packing.peak([packing.Lifetime(x.size, *life) for x, life in plan.schedule.lives(plan.schedule.barrier_groups()).items()])
     assert alive <= shared.bytes <= 1.1 * alive < sum(x.size for x in set(plan.schedule.blocks.values())) / 1.5
     del trainer, plan
     gc.collect()
