@@ -77,11 +77,11 @@ def leftovers(mode):
     optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.1, 500))
     model.compile(optimizer, "mse", jit_compile=mode == "recorded")
     x, marks = np.ones((60, 4), "float32"), []
-    for _ in range(3):
+    for _ in range(4):
         model.fit(x, x[:, :1], batch_size=2, verbose=0)
         gc.collect()
         marks.append(np.array([software.counters().uploads, len(gc.get_objects())]))
-    return ((marks[2] - marks[1]) / 30).tolist()
+    return (np.diff(marks[1:], axis=0).min(0) / 30).tolist()  # The self-test's thread may end during one of them.
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,18 +11,24 @@ from keras_dml import engines
 from keras_dml.compiler.graph import Graph
 from keras_dml.compiler.passes.recipes import Recipes
 from keras_dml.compiler.passes.recomputation import Recomputed, recompute
-from keras_dml.executors.command_list import packing
+from keras_dml.executors.command_list import arena, packing
 from keras_dml.operands import Role
 from keras_dml.runtime import errors, usage
 
 _HEADROOM = 1 / 32  # Of the room. The coming batches have theirs besides.
 _UNACCOUNTED = 1 / 6  # Of the budget, where the allocator does not say what it holds.
 _AMPLE = 1.5  # With this many times its peak free, a step need not wait for dead tensors to be freed.
+_WORTH_A_COLLECTION = 0.05  # What other tensors take, as a share of the peak.
 _NEXT_TRY = 0.93
-# Unfused steps keep more than fused ones, and would set a run's peak. So a large one sheds what costs little.
+_SMALL = 16 << 20
+_EAGER = 1.3  # What an eager step holds, for each byte of a planned one.
+_DEEPEST = 0.04  # No recomputation leaves a smaller share of the peak.
+_SAFETY = 1.06  # Another limit gives other gaps in the arena.
+# An unfused step keeps more than a fused one, and the compiler's trials run beside it. That would set a run's peak,
+# so a large one is cut to one of these shares, if that adds little work.
 _LARGE = 256 << 20
-_LEAN = 0.75
-_CHEAP = 0.06
+_LEAN = 0.55, 0.75
+_CHEAP = 0.08
 
 
 class Room(NamedTuple):
@@ -40,11 +46,20 @@ class Attempt(NamedTuple):
     extra: float = 0  # The work that lack of memory has added, as a share of the step's.
 
 
-def peak(graph: Graph) -> int:
-    """The most bytes of temporaries that are alive at once."""
+def _lifetimes(graph: Graph) -> list[packing.Lifetime]:
     last = graph.last_uses()
     first = {x.buffer: at for at, each in reversed(list(enumerate(graph.instructions))) for x in each.writes}
-    return packing.peak([packing.Lifetime(x.bytes, at, last[x]) for x, at in first.items() if x.role is Role.TEMPORARY])
+    return [packing.Lifetime(x.bytes, at, last[x]) for x, at in first.items() if x.role is Role.TEMPORARY]
+
+
+def peak(graph: Graph) -> int:
+    """The most bytes of temporaries that are alive at once."""
+    return packing.peak(_lifetimes(graph))
+
+
+def _batches(graph: Graph) -> int:
+    """The bytes of two calls' inputs and results."""
+    return 2 * sum(x.buffer.bytes for x in (*graph.inputs, *graph.usual_outputs))
 
 
 def room(device: torch.device, state: int) -> Room:
@@ -55,21 +70,30 @@ def room(device: torch.device, state: int) -> Room:
     return Room(budget * (1 - _UNACCOUNTED) - state if budget else math.inf, False)
 
 
-def room_for(graph: Graph, needed: int, reusable: Callable[[], int]) -> Room:
-    """The room for a graph, which may take over `reusable` bytes. If that is scarce, dead tensors are freed first."""
+def fits_eagerly(device: torch.device, needed: float) -> bool:
+    """Whether a step with such a `peak` has room to run without a plan, once the arena has given way."""
+    if needed < _SMALL:
+        return True
+    found = room(device, 0)
+    return _EAGER * needed < found.bytes + arena.size(device) * found.is_exact
+
+
+def room_for(graph: Graph, needed: int) -> Room:
+    """The room for a graph, which may take over the arena. If that is scarce, dead tensors are freed first."""
     device = graph.device()
     state = sum(x.bytes for x in graph.last_uses() if x.tensor is not None)
     found = room(device, state)
-    if found.is_exact and found.bytes + reusable() < _AMPLE * needed:
-        gc.collect()
+    if found.is_exact and found.bytes + arena.size(device) < _AMPLE * needed:
+        if (usage.measure(device.index or 0)["allocated"] or 0) - arena.size(device) - state > _WORTH_A_COLLECTION * needed:
+            gc.collect()
         engines.current().is_lost(device)  # It waits for the queue.
         found = room(device, state)
-    return Room(found.bytes + reusable(), True) if found.is_exact else found
+    return Room(found.bytes + arena.size(device), True) if found.is_exact else found
 
 
 def comfortable(graph: Graph, room: float) -> float:
     """The part of some room that leaves enough for the next batches, and for the results of the last."""
-    return room * (1 - _HEADROOM) - 2 * sum(x.buffer.bytes for x in (*graph.inputs, *graph.usual_outputs))
+    return room * (1 - _HEADROOM) - _batches(graph)
 
 
 def attempts(
@@ -77,24 +101,43 @@ def attempts(
 ) -> Iterator[Attempt]:
     """The forms of a graph that may fit, best first. They aim at a `share` of the room. `needed` is its `peak`."""
     allowed = share * comfortable(graph, room.bytes)
-    is_lean = not is_fused and needed > _LARGE
-    if needed <= allowed and not is_lean:
+    leans = [each * needed for each in _LEAN if each * needed <= allowed and not is_fused and needed > _LARGE]
+    if needed <= allowed and not leans:
         yield Attempt(graph, allowed)
     recipes = Recipes(graph, copies_inputs)
-    if is_lean and _LEAN * needed <= allowed:
-        lean = recompute(recipes, _LEAN * needed, _CHEAP) or Recomputed(graph, 0)
+    if leans:
+        lean = next(filter(None, (recompute(recipes, each, _CHEAP) for each in leans)), Recomputed(graph, 0))
         yield Attempt(lean.graph, allowed, lean.extra * (needed > allowed))
+    tried = []
     limit = min(allowed, _NEXT_TRY * needed)
     while found := recompute(recipes, limit):
-        yield Attempt(found.graph, allowed, found.extra)
+        tried.append(Attempt(found.graph, allowed, found.extra))
+        yield tried[-1]
         limit *= _NEXT_TRY
-    limit = max(limit, _NEXT_TRY**8 * room.bytes)
-    while (limit := limit / _NEXT_TRY) < min(room.bytes / _NEXT_TRY, needed):  # It may just fit, with less headroom.
-        if found := recompute(recipes, min(limit, room.bytes)):
-            yield Attempt(found.graph, room.bytes, found.extra)
-    yield Attempt(graph, room.bytes if room.is_exact else math.inf)
+    if not tried and room.bytes < needed and (found := recompute(recipes, _NEXT_TRY * room.bytes)):
+        tried.append(Attempt(found.graph, allowed, found.extra))
+    for each in (Attempt(graph, allowed), *tried):  # One may just fit, with less headroom.
+        yield each._replace(allowed=room.bytes)
+    if not room.is_exact:
+        yield (tried[-1] if tried else Attempt(graph, 0))._replace(allowed=math.inf)
 
 
-def does_not_fit(graph: Graph, needed: int) -> Exception:
+def least_room(graph: Graph) -> float:
+    """About the least room in which a command list can run a graph."""
+    recipes = Recipes(graph, copies_inputs=True)
+    enough = float(peak(graph))
+    too_little = _DEEPEST * enough
+    smallest = graph
+    while too_little < _NEXT_TRY * enough:
+        limit = math.sqrt(too_little * enough)
+        if found := recompute(recipes, limit):
+            smallest = found.graph
+            enough = limit
+        else:
+            too_little = limit
+    return _SAFETY * sum(packing.pack(_lifetimes(smallest)).new_parts) + _batches(graph)
+
+
+def does_not_fit(graph: Graph) -> Exception:
     """The error for a graph of which no form has fitted. None of it has run."""
-    return errors.out_of_memory(needed, graph.device(), "A step's temporaries")
+    return errors.out_of_memory(None, graph.device(), "Even with recomputation, a step")

@@ -29,7 +29,7 @@ from keras_dml.executors.command_list.executor import Aliased, CommandList
 from keras_dml.executors.interpreter import Interpreter
 from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST, PYTHON, Tier
 from keras_dml.executors.validation import crashes, self_test, substitutes, trial, verdicts
-from keras_dml.runtime import errors, pool, recovery
+from keras_dml.runtime import errors, pool, recovery, usage
 
 VARIABLE = "KERAS_DML_EXECUTOR"
 _STEP = "a recorded step"
@@ -41,6 +41,7 @@ _MUCH = 256 << 20
 _RARE = 16  # The least for a shape that is not the usual one, such as that of a short last batch.
 _PATIENCE = 3e-4  # The seconds for which a step waits for its plain list, for each instruction: a few eager steps.
 _FEW_CORES = 4
+_HOARD = 64 << 20
 _UNPLANNED = 0.8  # The share of the room that an allocator can use, if it is asked for one tensor at a time.
 _WANTED = "wanted"
 _started_with_lists: set[torch.device] = set()  # There the driver has compiled the lists' kernels, and not eager ones.
@@ -280,14 +281,14 @@ class _Interpreted:
             return self._interpreter or Interpreter(self.graph, substitutes.or_by_cpu)
         last = self._interpreter
         needed = last.costs[1] if last else self._peak
-        room = fitting.room_for(self.graph, needed, functools.partial(arena.size, self.graph.device()))
+        room = fitting.room_for(self.graph, needed)
         if last and needed <= _UNPLANNED * room.bytes:
             return last
         for attempt in fitting.attempts(self.graph, self._peak, room, _UNPLANNED, is_fused=False, copies_inputs=False):
             if fitting.peak(attempt.graph) <= attempt.allowed:
                 self.extra = attempt.extra
                 return Interpreter(attempt.graph, substitutes.or_by_cpu)
-        raise fitting.does_not_fit(self.graph, self._peak)
+        raise fitting.does_not_fit(self.graph)
 
 
 def _build(graph: Graph, tier: Tier, key: str) -> Work[CommandList]:
@@ -295,11 +296,21 @@ def _build(graph: Graph, tier: Tier, key: str) -> Work[CommandList]:
     yield from self_test.passing(graph.device(), tier)
     made = yield from CommandList.building((yield from tier.lowering(graph)))
     made.is_fused = bool(tier.fusion)
-    yield from trial.run(made.graph)
+    yield from _without_hoarding(trial.run(made.graph), made.device)
     if tier.fusion:
         caches.write(_WANTED, key, b"")
     _unfinished.discard(key)
     return made
+
+
+def _without_hoarding(work: Work[None], device: torch.device) -> Work[None]:
+    """Do some work whose large buffers are of no use afterwards, so that the allocator need not keep them."""
+    before = usage.measure(device.index or 0)["reserved"] or 0
+    for pause in work:
+        if (usage.measure(device.index or 0)["reserved"] or 0) > before + _HOARD:
+            pool.drain(device)
+            before = usage.measure(device.index or 0)["reserved"] or 0
+        yield pause
 
 
 @atexit.register

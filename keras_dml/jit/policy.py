@@ -16,6 +16,7 @@ from keras_dml.jit.user_code.trace import Trace
 Mode = bool | Literal["auto"]  # A value of `jit_compile`.
 VARIABLE = "KERAS_DML_RECORD"
 DEBUGGED = "a debugger or a coverage tool is following its code; run without that"
+TURNED_OFF = f"jit_compile=False, run_eagerly or {VARIABLE} has asked for that"
 
 
 def effective_mode(own: Mode) -> Mode:

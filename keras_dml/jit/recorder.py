@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from keras_dml.compiler import equality
@@ -17,7 +18,7 @@ from keras_dml.compiler.record.gradients import tracing_grad
 from keras_dml.compiler.record.lazy import LazyTape
 from keras_dml.compiler.record.recording import KEEPS_A_TENSOR, Attempt, must_gate, record
 from keras_dml.compiler.record.tape import Tape
-from keras_dml.executors import tiered
+from keras_dml.executors import fitting, tiered
 from keras_dml.executors.command_list import arena
 from keras_dml.jit import framework, results, signatures
 from keras_dml.jit.cache import Entry, RecordingCache
@@ -62,6 +63,8 @@ class Recorder:
         self._cache = recordings
         self.closure: ClosureGuard | None = None  # What the user's code reached when it was last followed.
         self.was_rejected = False  # Whether the engine has turned down one of its kernels, which only running shows.
+        self.interruption: str | None = None  # Why its last traced call had to go on eagerly, if that ran out of memory.
+        self._bytes_an_element = 0.0  # The most temporaries that a call has had, for each element of its arguments.
 
     def known_closure(self, arguments: Arguments, version: ModelVersion) -> ClosureGuard | None:
         """What the user's code reached when it was last followed, if that is still the same."""
@@ -115,6 +118,7 @@ class Recorder:
         def lower(graph: Graph) -> Executable:
             if earlier and earlier.is_lazy and equality.are_same(earlier.graph, graph):
                 return earlier.recording.executable
+            self._measure(graph, arguments)
             return tiered.compile(graph, self._cache.usualness(arguments.signature))
 
         is_gated = is_gated or must_gate(arguments.tensors)
@@ -170,7 +174,13 @@ class Recorder:
             arena.make_room(arguments.device, earlier and earlier.recording.executable.costs[1])
             yield Tape(is_gated)
             return
-        tape = LazyTape(tiered.run_once, is_gated, makes_state)
+
+        def run_once(graph: Graph) -> Sequence[Tensor]:
+            self._measure(graph, arguments)
+            return tiered.run_once(graph)
+
+        tape = LazyTape(run_once, is_gated, makes_state)
+        self.interruption = None
         try:
             tape.begin()
             yield tape
@@ -178,8 +188,18 @@ class Recorder:
             if not has_user_code:  # That may count on what it has written so far.
                 tape.abandon()
             raise
+        except torch.OutOfMemoryError:
+            self.interruption = tape.refusal
+            raise
         finally:
             tape.finish()
+
+    def _measure(self, graph: Graph, arguments: Arguments) -> None:
+        self._bytes_an_element = max(self._bytes_an_element, fitting.peak(graph) / _elements(arguments))
+
+    def needs_planning(self, arguments: Arguments) -> bool:
+        """Whether a call would probably run out of memory if it ran eagerly, going by those that have been traced."""
+        return not fitting.fits_eagerly(arguments.device, self._bytes_an_element * _elements(arguments))
 
     def may_be_lazy(self, arguments: Arguments) -> bool:
         """Whether a call can be traced without running. A direct one mostly keeps its tensors for a backward pass."""
@@ -208,6 +228,10 @@ class Recorder:
         if self._policy.mode == "auto" and (change := _change(before, after, self._policy)):
             attempt.tape.refuse(f"it changes {change}")
         return attempt, after
+
+
+def _elements(arguments: Arguments) -> int:
+    return 1 + sum(x.numel() for x in arguments.tensors)
 
 
 def _effects(attempt: Attempt, arguments: Arguments, before: _Observed, after: _Observed) -> Iterator[str]:

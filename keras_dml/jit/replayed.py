@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from keras_dml.jit import cache, framework, results, signatures
 from keras_dml.jit.cache import Entry, RecordingCache
 from keras_dml.jit.guards import Guard, ModelVersion, Snapshot
 from keras_dml.jit.net import Net
-from keras_dml.jit.policy import JIT, VARIABLE, Mode, Policy, effective_mode
+from keras_dml.jit.policy import JIT, TURNED_OFF, VARIABLE, Mode, Policy, effective_mode
 from keras_dml.jit.recorder import Recorder, thread
 from keras_dml.jit.signatures import Arguments
 from keras_dml.jit.user_code.reach import ClosureGuard, ReachableState
@@ -29,6 +29,7 @@ _LEAN_CALLS = 2  # A function takes this many to be recorded, and meanwhile has 
 # In elements.
 _MANY_WEIGHTS = 1 << 21
 _LARGE_BATCH = 1 << 18
+_MUCH_WORK = 1 << 31  # Their product.
 _MAX_REFUSALS = 2  # The first may be chance.
 
 
@@ -92,6 +93,10 @@ class Replayed:
                 self._count_slow_call()
             return self._eager(data)
         return self.run(arguments)
+
+    def why_eager(self) -> str | None:
+        """Why the call that has just run out of memory was not planned as a whole, if that is known."""
+        return self._recorder.interruption if self._policy.mode else TURNED_OFF
 
     def is_outdated(self) -> bool:
         """Whether anything that it reaches has changed since its last call."""
@@ -207,16 +212,17 @@ class Replayed:
     def _run_eagerly(self, arguments: Arguments, model: Snapshot | None = None, is_followed: bool = False) -> object:
         """Run a call that might have been recorded, and note the state that it leaves.
 
-        If `model` is given, a recording is likely to follow. A large call then runs from a trace, as that will.
+        If `model` is given, a recording is likely to follow. A large call then runs from a trace, as that will. So does
+        one that needs its memory planned, and the very first, which shows that.
         """
         self._explain(self._reason)
         self._count_slow_call()
         self.cache.book(cache.FOLLOWING if is_followed and self._recorder.closure else cache.EAGER_STEP)
         work = functools.partial(self._eager, arguments.data)
         work = functools.partial(self._follow, arguments, work) if is_followed else work
-        if model and not self._reason and self._recorder.may_be_lazy(arguments) and _is_large(model, arguments):
+        if self._is_worth_tracing(arguments, model):
             rejections = recovery.thread.rejections
-            returned = self._recorder.trace(work, arguments, bool(model.user_code))
+            returned = self._recorder.trace(work, arguments, not model or bool(model.user_code))
             self._recorder.was_rejected |= recovery.thread.rejections != rejections
         else:
             if self._reason is None and (model or self.cache.can_pay):
@@ -225,6 +231,14 @@ class Replayed:
         if model or self.cache.can_pay:
             self.cache.saw((arguments.signature, self.guard.look()[1]))
         return returned
+
+    def _is_worth_tracing(self, arguments: Arguments, model: Snapshot | None) -> bool:
+        if not self._recorder.may_be_lazy(arguments):
+            return False
+        if self._calls == 1 or (model and not self._reason):
+            if is_large((model or self.guard.last_snapshot).tensors.values(), arguments.tensors):
+                return True
+        return self._recorder.needs_planning(arguments)
 
     def _follow(self, arguments: Arguments, work: Callable[[], object]) -> object:
         """Run a call while following the user's code, and report what has changed since that was last done."""
@@ -293,12 +307,10 @@ class Replayed:
             )
 
 
-def _is_large(model: Snapshot, arguments: Arguments) -> bool:
+def is_large(state: Iterable[Tensor], arguments: Iterable[Tensor]) -> bool:
     """Whether a call is of real size, as far as can be told before it runs."""
-    weights, batch = (
-        sum(x.numel() for x in each if not is_lazy(x)) for each in (model.tensors.values(), arguments.tensors)
-    )
-    return weights >= _MANY_WEIGHTS or batch >= _LARGE_BATCH
+    weights, batch = (sum(x.numel() for x in each if not is_lazy(x)) for each in (state, arguments))
+    return weights >= _MANY_WEIGHTS or batch >= _LARGE_BATCH or weights * batch >= _MUCH_WORK
 
 
 class Jitted(Replayed):

@@ -80,9 +80,10 @@ def test_ctrl_c_anywhere_in_fit(parts, monkeypatch):
 
 
 EXITING = """
-import _thread, atexit, signal, threading, time, keras, keras_dml, numpy as np, torch
+import _thread, atexit, signal, threading, time, warnings, keras, keras_dml, numpy as np, torch
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with Ctrl-C ignored.
+warnings.filterwarnings("ignore", ".*eagerly.*or another thread does")  # Each loop draws a seed, at any time.
 x = np.ones((64, 4), "float32")
 model, served = (keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]) for _ in range(2))
 model.compile("adam", "mse")

@@ -141,7 +141,7 @@ for jit_compile in (False, "auto"):
     np.testing.assert_allclose(fit(model, 8), expected, rtol=1e-4)
 
 replays = model.train_function.replays
-with pool_filled(1 << 18), pytest.raises(torch.cuda.OutOfMemoryError, match=r"aten::.*dtype=.* needed .* allocated"):
+with pool_filled(1 << 18), pytest.raises(torch.cuda.OutOfMemoryError, match=r"a step needed more .* allocated"):
     fit(model, 8)
 assert model.train_function.replays == replays + 1 > 1
 with keras.device("cpu"):

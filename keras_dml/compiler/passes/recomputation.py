@@ -7,15 +7,14 @@ memory is full, the result goes that is cheapest to make again, for its bytes an
 import bisect
 import collections
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.recipes import Recipe, Recipes
 from keras_dml.operands import Buffer, Role
 
-Sizes = Callable[[Buffer], float]
-MOST_EXTRA = 1.0  # A step may take this much longer. Beyond that the cost soars, for little more memory.
+_MOST_EXTRA = 0.5  # The share by which a step's work may grow. Beyond that it soars, for little more memory.
 _KEPT = 1 / 2048  # A result under this share of the limit is never dropped.
 _LONGEST_CHAIN = 200  # In recipes.
 _SHARED = 0.4  # The weight of the work that a result shares with others that have been dropped.
@@ -28,11 +27,9 @@ class Recomputed(NamedTuple):
     extra: float  # The work that this adds, as a share of the step's. It is an estimate.
 
 
-def recompute(
-    recipes: Recipes, limit: float, most_extra: float = MOST_EXTRA, size: Sizes = lambda x: x.bytes
-) -> Recomputed | None:
+def recompute(recipes: Recipes, limit: float, most_extra: float = _MOST_EXTRA) -> Recomputed | None:
     """The graph with about `limit` bytes of temporaries at most, or None if that takes more than `most_extra`."""
-    run = _PaperRun(recipes, limit, size)
+    run = _PaperRun(recipes, limit)
     for at in range(len(recipes.graph.instructions)):
         if not run.step(at) or run.extra > most_extra * recipes.work:
             return None
@@ -58,13 +55,12 @@ class _Chain(NamedTuple):
 class _PaperRun:
     """One run of a graph within a limit, which only writes down the instructions."""
 
-    def __init__(self, recipes: Recipes, limit: float, size: Sizes) -> None:
+    def __init__(self, recipes: Recipes, limit: float) -> None:
         self.instructions: list[Instruction] = []
         self.extra = 0.0
         self._recipes = recipes
         self._limit = limit
-        self._sizes = {x: size(x) for x in recipes.uses}
-        self._large = {x for x, each in self._sizes.items() if each > _KEPT * limit}
+        self._large = {x for x in recipes.uses if x.bytes > _KEPT * limit}
         self._at = 0
         self._bytes = 0.0
         self._names: dict[Buffer, Buffer] = {}  # Where each result is that has been made again.
@@ -84,7 +80,7 @@ class _PaperRun:
             return False
         self._hold(new)
         self.instructions.append(each.renamed(self._names))
-        self._bytes -= sum(self._sizes[x] for x in used if x not in self._large and self._recipes.uses[x][-1] == at)
+        self._bytes -= sum(x.bytes for x in used if x not in self._large and self._recipes.uses[x][-1] == at)
         return True
 
     def _is_gone(self, x: Buffer) -> bool:
@@ -96,7 +92,7 @@ class _PaperRun:
 
     def _hold(self, buffers: Iterable[Buffer]) -> None:
         for x in buffers:
-            self._bytes += self._sizes[x]
+            self._bytes += x.bytes
             self._dropped.pop(x, None)
             if x in self._large:
                 self._held[x] = None
@@ -127,7 +123,7 @@ class _PaperRun:
         return True
 
     def _make_room(self, buffers: Iterable[Buffer]) -> bool:
-        size = sum(self._sizes[x] for x in buffers)
+        size = sum(x.bytes for x in buffers)
         while self._bytes + size > self._limit:
             needs = self._needs()
             free = [x for x in self._held if not self._pinned[x]]
@@ -135,7 +131,7 @@ class _PaperRun:
                 return False
             for x in going:
                 del self._held[x]
-                self._bytes -= self._sizes[x]
+                self._bytes -= x.bytes
                 if self._next_use(x) is not None:
                     self._dropped[x] = None
         return True
@@ -170,7 +166,7 @@ class _PaperRun:
             if recipe.end >= self._at or x in self._recipes.outputs or (made := chain(recipe, 0)).expires < need.last:
                 return math.inf
             work = made.own + _SHARED * (made.shared + need.dependents)
-            return work / self._sizes[x] / math.sqrt(need.first - self._at + 1)
+            return work / x.bytes / math.sqrt(need.first - self._at + 1)
 
         best = min(candidates, key=price, default=None)
         return [best] if best and price(best) < math.inf else []

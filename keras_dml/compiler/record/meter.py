@@ -1,16 +1,17 @@
-"""Measures the memory that some code needs, whichever allocator the adapter has."""
+"""Measures the memory that some code needs, without running it."""
 
 from keras_dml.compiler.graph import Instruction
-from keras_dml.compiler.record.tape import Tape
+from keras_dml.compiler.record.lazy import LazyTape
 from keras_dml.operands import Role
 
 
-class Meter(Tape):
-    """A tracer that notes, in bytes, the most that new tensors held at once, and the largest of them."""
+class Meter(LazyTape):
+    """A tape that notes, in bytes, the most that new tensors would hold at once, and the largest of them."""
 
     peak = largest = _bound = 0
 
     def _append(self, instruction: Instruction) -> None:
+        super()._append(instruction)
         sizes = [x.buffer.bytes for x in instruction.writes if x.buffer.role is Role.TEMPORARY]
         self.largest = max([self.largest, *sizes])
         self._bound = self._bound + sum(sizes)

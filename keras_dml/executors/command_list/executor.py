@@ -117,7 +117,7 @@ class CommandList:
                 self.costs = len(plan.launches), packing.peak([packing.Lifetime(x.size, *lives[x]) for x in lives])
                 return _PlacedSchedule(places, plan, groups)
         try:
-            raise failure or fitting.does_not_fit(self.graph, self._peak)
+            raise failure or fitting.does_not_fit(self.graph)
         finally:
             del failure  # It would make a cycle with this frame.
 
@@ -125,7 +125,7 @@ class CommandList:
         if self._peak <= arena.PRIVATE:
             yield Attempt(self.graph, math.inf)
             return
-        room = fitting.room_for(self.graph, self._peak, lambda: self._arena.bytes)
+        room = fitting.room_for(self.graph, self._peak)
         allowed = self._share * fitting.comfortable(self.graph, room.bytes)
         if self._last and (not self.extra or _SQUEEZE * allowed < self._last[0].allowed):
             yield self._last[0]._replace(allowed=allowed)

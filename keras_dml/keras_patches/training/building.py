@@ -6,8 +6,9 @@ from typing import Any
 import keras
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
+from keras_dml.jit import policy
 from keras_dml.keras_patches import versions
-from keras_dml.keras_patches.training import batch_advice
+from keras_dml.keras_patches.training import batch_advice, jit_compile
 from keras_dml.patching import Function, patch
 from keras_dml.runtime import errors
 
@@ -21,10 +22,11 @@ def _build(original: Function, model: keras.Model, *args: Any, **kwargs: Any) ->
         for optimizer, count in unbuilt:
             _unbuild(optimizer, count)
         first_batch = functools.partial(_first_batch, *args, **kwargs)
+        eagerness = None if policy.effective_mode(jit_compile.mode(model)) else policy.TURNED_OFF
         if type(error) is RuntimeError and isinstance(error.__context__, errors.FAILURES):
-            batch_advice.note_batch(error.__context__, first_batch)
+            batch_advice.note_batch(error.__context__, first_batch, eagerness)
             raise error.__context__ from None
-        batch_advice.note_batch(error, first_batch)
+        batch_advice.note_batch(error, first_batch, eagerness)
         raise
 
 

@@ -1,10 +1,10 @@
-"""Estimates the memory that a model's step needs, from forward passes over a few rows that leave no trace."""
+"""Estimates the memory that a model's step needs, from a trace that does not run and changes nothing."""
 
 import contextlib
 import math
 import random
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,45 +12,56 @@ import torch
 from keras import tree
 from torch import Tensor
 
+from keras_dml.compiler.graph import Graph
 from keras_dml.compiler.record import tracing
 from keras_dml.compiler.record.meter import Meter
+from keras_dml.executors import fitting, tiered
+from keras_dml.executors.tiers import COMMAND_LIST
+from keras_dml.jit import replayed
 from keras_dml.keras_patches.fast_paths import core
+from keras_dml.runtime import native
+from keras_dml.tensors import wrappers
 
-ROWS = (1, 2, 4)  # One row needs no copies between layouts, so it counts only if four do not fit.
-
-
-class Pass(NamedTuple):
-    """The memory of a forward pass, in bytes."""
-
-    peak: float  # The most that its tensors hold at once.
-    largest: float
-
-    def need(self, training: bool) -> float:
-        """What a step needs, with the backward pass's temporaries and what the allocator wastes."""
-        return 1.1 * self.peak + (3 if training else 2) * self.largest
+_WASTE = 1.1  # Of an allocator that is asked for one tensor at a time.
 
 
-class Growth(NamedTuple):
-    """A forward pass, by the size of its batch."""
+def of_step(model: keras.Model, batch: object, training: bool, is_replayed: bool) -> float:
+    """The bytes that a step needs beside the model's own state: its batch, its temporaries and its gradients."""
+    moved = tree.map_structure(lambda x: wrappers.plain(core.convert_to_tensor(x)) if _is_array(x) else x, batch)
+    inputs = [x for x in tree.flatten(moved) if native.is_dml(x)]
+    meter = Meter(tiered.run_once)
+    with _without_effect(model), torch.set_grad_enabled(training):
+        try:
+            meter.begin()
+            given = [*map(meter.add_input, inputs)]
+            outputs = tracing.traced(meter, lambda: [*map(meter.add_output, _results(model, moved, training))])
+            is_whole = meter.is_pending
+        finally:
+            meter.abandon()
+    batches = sum(x.nbytes for x in inputs)
+    if is_replayed and is_whole and replayed.is_large(model.parameters(), inputs):
+        graph = Graph([*given, *meter.draws, *meter.statuses.values()], meter.instructions, outputs)
+        graph = COMMAND_LIST.lower(graph._replace(seldom_read=len(outputs) * training))
+        return batches + fitting.least_room(graph)
+    old_gradients = size_of(model.trainable_variables) * training  # Keras keeps them through the forward pass.
+    return 2 * batches + _WASTE * meter.peak + meter.largest + old_gradients
 
-    base: Pass
-    per_row: Pass
 
-    def at(self, rows: int) -> Pass:
-        return Pass(*(fixed + rows * each for fixed, each in zip(self.base, self.per_row, strict=True)))
+def _is_array(x: object) -> bool:
+    return isinstance(x, Tensor | np.ndarray)
 
 
-def growth(model: keras.Model, sample: object, training: bool) -> Growth | None:
-    """Measure a forward pass on a batch's first rows, given on the host. It is None if not even one row can run."""
-    measured = [(0, Pass(0, 0))]
-    with contextlib.suppress(torch.OutOfMemoryError):
-        for rows in (rows for rows in ROWS if rows <= batch_size(sample)):
-            measured.append((rows, _forward(model, first_rows(sample, rows), training)))
-    if len(measured) == 1:
-        return None
-    (few, small), (many, large) = measured[-2:]
-    per_row = Pass(*(max(b - a, 0) / (many - few) for a, b in zip(small, large, strict=True)))
-    return Growth(Pass(*(max(all_ - many * each, 0) for all_, each in zip(large, per_row, strict=True))), per_row)
+def _results(model: keras.Model, batch: object, training: bool) -> list[Tensor]:
+    """What is left of a step: its gradients, its loss or its predictions."""
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    results = model(x, **({"training": training} if model._call_has_training_arg else {}))
+    if y is not None and getattr(model, "_compile_loss", None):
+        results = model._compute_loss(x=x, y=y, y_pred=results, sample_weight=weights, training=training)
+    results = [each for each in tree.flatten(results) if native.is_dml(each)]
+    if not (training and (losses := [each.sum() for each in results if each.requires_grad])):
+        return results
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    return [each for each in torch.autograd.grad(losses, trainable, allow_unused=True) if each is not None]
 
 
 def batch_size(batch: object) -> int:
@@ -64,22 +75,6 @@ def first_rows(batch: Any, rows: int) -> Any:
         return x[:rows].detach().to("cpu", copy=True) if isinstance(x, Tensor) else x if x is None else x[:rows]
 
     return tree.map_structure(cut, batch)
-
-
-def _forward(model: keras.Model, batch: object, training: bool) -> Pass:
-    meter = Meter()
-    options = {"training": training} if model._call_has_training_arg else {}
-
-    def run() -> None:
-        moved = tree.map_structure(lambda x: core.convert_to_tensor(x) if isinstance(x, Tensor) else x, batch)
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(moved)
-        predicted = model(x, **options)
-        if y is not None and getattr(model, "_compile_loss", None):
-            model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
-
-    with _without_effect(model), torch.set_grad_enabled(training):
-        tracing.traced(meter, run)
-    return Pass(meter.peak, meter.largest)
 
 
 @contextlib.contextmanager

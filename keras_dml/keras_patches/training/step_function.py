@@ -27,7 +27,7 @@ class StepFunction(Replayed):
         try:
             return super().__call__(data)
         except torch.OutOfMemoryError as error:
-            batch_advice.note_batch(error, iter(data).__next__)
+            batch_advice.note_batch(error, iter(data).__next__, self.why_eager())
             raise
 
     def _before_recording(self, snapshot: Snapshot) -> None:

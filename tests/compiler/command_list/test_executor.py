@@ -84,7 +84,7 @@ def test_independent_kernels_have_no_barrier_between_them(device):
     x = torch.ones(8, device=device)
     recording = recorded(lambda given: [torch.stack([given[0] * factor for factor in range(2, 12)])], x)
     assert recording([x])[0].sum().item() == 8 * 65
-    assert [len(group) for group in recording.executable._groups] == [1, 10, 1, 1]
+    assert [len(group) for group in recording.executable.schedule.barrier_groups()] == [1, 10, 1, 1]
 
 
 def long_step(inputs):
