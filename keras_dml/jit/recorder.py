@@ -190,6 +190,8 @@ class Recorder:
             raise
         except torch.OutOfMemoryError:
             self.interruption = tape.refusal
+            with contextlib.suppress(torch.OutOfMemoryError):
+                tape.finish() if has_user_code else tape.abandon()
             raise
         finally:
             tape.finish()

@@ -24,6 +24,9 @@ from keras_dml.tensors import buffers, sharing
 
 _SHARED = 256 << 10  # From this many bytes.
 _GROWTH = 1.25
+# The bytes that are left free before a scratch buffer. What the step makes for good, such as its constants, then lands
+# there. Behind the buffer it would cut in two the stretch of the pool that the arena is about to need.
+_GAP = 96 << 20
 _in_use: weak.Set["InScratch"] = weak.Set()
 
 
@@ -63,7 +66,9 @@ class InScratch(Placeholders):
         if not made or len(made[-1]) < count:
             private_layout.require_known_build()
             roomy = min(int(_GROWTH * len(made[-1])), (1 << 27) // dtype.itemsize) if made else 0
+            gap = movement.empty((min(count, _GAP // dtype.itemsize),), (1,), dtype=dtype, device=device)
             made.append(movement.empty((max(count, roomy),), (1,), dtype=dtype, device=device))
+            del gap
             self.regions.add(private_layout.region(made[-1])[:2])
             _in_use.add(self)
         return made[-1]
