@@ -11,6 +11,7 @@ from keras import layers
 
 import keras_dml
 from keras_dml import engines
+from keras_dml.engines.torch_directml import placeholders
 from keras_dml.executors import tiered
 from keras_dml.jit import net, replayed
 from keras_dml.jit.user_code.reach import ClosureGuard
@@ -27,6 +28,7 @@ Y = np.arange(8) % 3
 def of_real_size(monkeypatch):
     monkeypatch.setattr(replayed, "_LARGE_BATCH", 0)
     monkeypatch.setattr(tiered, "_MUCH", 0)
+    monkeypatch.setattr(placeholders, "_SHARED", 0)
 
 
 class Applying(layers.Layer):
@@ -61,18 +63,18 @@ def test_even_the_first_step_runs_from_a_list_with_eagers_bits(more, monkeypatch
     assert_equal(trained(network(*more())), expected)
 
 
-@pytest.mark.engine("direct3d")
-def test_its_tensors_take_no_memory_meanwhile(device):
+def test_its_tensors_take_next_to_no_memory_meanwhile(device, counters):
     seen = []
 
     def step(x):
-        large = x.expand(1 << 20, 4) * 2
-        seen.append(keras_dml.memory_stats()["allocated"])
-        return large.sum()
+        large = [x.expand(1 << 18, 4) * factor for factor in range(16)]
+        seen.append(keras_dml.memory_stats()["allocated"] or counters().allocated_bytes)
+        return sum(each.sum() for each in large)
 
-    before = keras_dml.memory_stats()["allocated"]
-    assert keras_dml.jit(step)(torch.ones(4)).item() == 8 << 20
-    assert seen[0] < before + (1 << 20)
+    keras_dml.synchronize()
+    before = keras_dml.memory_stats()["allocated"] or counters().allocated_bytes
+    assert keras_dml.jit(step)(torch.ones(4)).item() == 120 << 20
+    assert seen[0] < before + ((1 if engines.current().name == "direct3d" else 9) << 20)
 
 
 def in_a_thread(function):
@@ -124,6 +126,38 @@ def test_what_a_step_keeps_has_its_values(device):
     run = keras_dml.jit(step)
     assert [run(torch.full((3,), float(number))).item() for number in (1, 2)] == [9, 15]
     assert [x.tolist() for x in kept[4:]] == [[4] * 3, [4] * 2, [3] * 3, [1] * 2]
+
+
+def test_a_view_that_another_thread_keeps_has_its_values(device):
+    kept = []
+
+    def step(x):
+        kept.append(in_a_thread(lambda y: y.view(-1, 1))(y := x * 2))
+        return (y + 1).sum()
+
+    keras_dml.jit(step)(torch.arange(3.0))
+    assert kept[0].tolist() == [[0], [2], [4]]
+
+
+def test_its_tensors_have_addresses_of_their_own(device):
+    def step(x):
+        a, b = x * 2, x * 3
+        assert a.data_ptr() != b.data_ptr() and a.data_ptr() == a.view(-1).data_ptr()
+        return a + b
+
+    assert keras_dml.jit(step)(torch.ones(3)).tolist() == [5] * 3
+
+
+def test_a_gradient_that_the_step_keeps_stays_the_same_tensor(device):
+    weights, kept = [torch.ones(2, 2, device=device, requires_grad=True) for _ in range(2)], []
+
+    def step(x):
+        (weights[0] * weights[1] * x).sum().backward()
+        kept.extend([weights[0].grad, weights[1].grad.view(-1)])
+
+    keras_dml.jit(step)(torch.full((2, 2), 3.0))
+    kept[1].add_(1)
+    assert kept[0] is weights[0].grad and [x.grad.sum().item() for x in weights] == [12, 16]
 
 
 @pytest.mark.parametrize("is_asked_for", [False, True])

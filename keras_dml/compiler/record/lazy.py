@@ -36,10 +36,11 @@ class _Gradient(NamedTuple):
 
     tensor: Tensor
     operand: Operand
-    placeholder: weakref.ref[Tensor]
+    references: list[weakref.ref[Tensor]]  # To the gradient, and to the plain tensor for which that may stand.
 
     def put_back(self, values: _Values) -> None:
-        if (grad := self.placeholder()) is None and (grad := values.get(self.operand.buffer)) is not None:
+        grad = next((x for each in self.references if (x := each()) is not None), None)
+        if grad is None and (grad := values.get(self.operand.buffer)) is not None:
             is_same = (grad.shape, grad.stride()) == self.operand.layout[:2]
             grad = grad if is_same else evaluation.view(self.operand, wrappers.root(grad))
         set_grad(self.tensor, grad)
@@ -235,12 +236,12 @@ class LazyTape(Tape):
         """Take the new gradients off their tensors. Those that nothing else holds can then stay in the arena."""
         taken = []
         for x in self.gradients.tensors():
-            grad = self.views.released(get_grad(x))
+            grad = self.views.released(found := get_grad(x))
             if grad is None or grad.requires_grad or wrappers.is_offset(grad) or not border.is_plain(grad):
                 continue
             operand = self.operand(grad) if self.has_touched(grad) else None
             if operand and operand.buffer.role is Role.TEMPORARY and operand.buffer in self._written:
-                taken.append(_Gradient(x, operand, weakref.ref(grad)))
+                taken.append(_Gradient(x, operand, [weakref.ref(found), weakref.ref(grad)]))
                 set_grad(x, None)
         return taken
 

@@ -7,7 +7,6 @@ buffers of their own before it runs.
 import contextlib
 import gc
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -94,8 +93,6 @@ class InScratch(Placeholders):
 
     def _unseen(self) -> list[Tensor]:
         """The views that other threads have made. They are young, as the collector waits for a pending step."""
-        if threading.active_count() == 1:
-            return []
         young = gc.get_objects(0 if gc.get_stats() == self._collections else None)
         return [x for x in young if issubclass(type(x), Tensor) and self._shares(x)]
 
