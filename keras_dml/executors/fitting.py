@@ -19,8 +19,8 @@ _HEADROOM = 1 / 32  # Of the room. The coming batches have theirs besides.
 _UNACCOUNTED = 1 / 6  # Of the budget, where the allocator does not say what it holds.
 _AMPLE = 1.5  # With this many times its peak free, a step need not wait for dead tensors to be freed.
 _WORTH_A_COLLECTION = 0.05  # What other tensors take, as a share of the peak.
-_NEXT_TRY = 0.93
-_SMALL = 16 << 20
+_NEXT_TRY = 0.93  # Of the last limit.
+_SMALL = 16 << 20  # For a lower peak, nobody asks the allocator.
 _EAGER = 1.3  # What an eager step holds, for each byte of a planned one.
 _DEEPEST = 0.04  # No recomputation leaves a smaller share of the peak.
 _SAFETY = 1.06  # Another limit gives other gaps in the arena.
@@ -84,7 +84,8 @@ def room_for(graph: Graph, needed: int) -> Room:
     state = sum(x.bytes for x in graph.last_uses() if x.tensor is not None)
     found = room(device, state)
     if found.is_exact and found.bytes + arena.size(device) < _AMPLE * needed:
-        if (usage.measure(device.index or 0)["allocated"] or 0) - arena.size(device) - state > _WORTH_A_COLLECTION * needed:
+        others = (usage.measure(device.index or 0)["allocated"] or 0) - arena.size(device) - state
+        if others > _WORTH_A_COLLECTION * needed:
             gc.collect()
         engines.current().is_lost(device)  # It waits for the queue.
         found = room(device, state)

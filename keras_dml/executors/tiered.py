@@ -18,18 +18,18 @@ from keras_dml import caches, environment, profiling, reporting
 from keras_dml.compiler.executable import Executable
 from keras_dml.compiler.graph import Graph
 from keras_dml.compiler.passes import eliminate_dead_code, expand
-from keras_dml.compiler.verifier import InvalidGraph, verify
+from keras_dml.compiler.verifier import verify
 from keras_dml.d3d12 import Refused
 from keras_dml.engines.base import DeviceError
-from keras_dml.executors import background, fitting, lockstep
+from keras_dml.executors import background, lockstep
 from keras_dml.executors.autotune import tuning_key
 from keras_dml.executors.background import Job, Work
 from keras_dml.executors.command_list import arena
 from keras_dml.executors.command_list.executor import Aliased, CommandList
-from keras_dml.executors.interpreter import Interpreter
+from keras_dml.executors.from_python import FromPython
 from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST, PYTHON, Tier
-from keras_dml.executors.validation import crashes, self_test, substitutes, trial, verdicts
-from keras_dml.runtime import errors, pool, recovery, usage
+from keras_dml.executors.validation import crashes, self_test, trial, verdicts
+from keras_dml.runtime import errors, pool, recovery
 
 VARIABLE = "KERAS_DML_EXECUTOR"
 _STEP = "a recorded step"
@@ -41,8 +41,6 @@ _MUCH = 256 << 20
 _RARE = 16  # The least for a shape that is not the usual one, such as that of a short last batch.
 _PATIENCE = 3e-4  # The seconds for which a step waits for its plain list, for each instruction: a few eager steps.
 _FEW_CORES = 4
-_HOARD = 64 << 20
-_UNPLANNED = 0.8  # The share of the room that an allocator can use, if it is asked for one tensor at a time.
 _WANTED = "wanted"
 _started_with_lists: set[torch.device] = set()  # There the driver has compiled the lists' kernels, and not eager ones.
 _unfinished: set[str] = set()  # The lists that this process has begun.
@@ -71,7 +69,7 @@ def compile(graph: Graph, is_usual: Callable[[], bool] = lambda: True) -> Execut
     """A recorded graph, ready to be called. `is_usual` tells whether most calls of its function have its shapes."""
     graph = verify(eliminate_dead_code(graph))
     if (chosen := choice()) == "python" or not graph.instructions:
-        return _Interpreted(graph)
+        return FromPython(graph)
     return SteppingDown(graph, chosen, is_usual)
 
 
@@ -81,7 +79,7 @@ def run_once(graph: Graph) -> Sequence[Tensor]:
     written = _bytes_written(graph)
     is_mostly_temporary = 8 * sum(x.buffer.bytes for x in graph.usual_outputs) < written  # A list holds those twice.
     if choice() == "python" or written < _MUCH or not is_mostly_temporary:
-        return _Interpreted(graph)([])
+        return FromPython(graph)([])
     _started_with_lists.add(graph.device())
     return SteppingDown(verify(graph), "auto", lambda: False, is_once=True)([])
 
@@ -120,7 +118,7 @@ class SteppingDown:
     def _start(self) -> None:
         """Forget all that has been made and trusted. It may hold a kernel that is now known to be wrong."""
         self._wrong_kernels = verdicts.wrong_kernels(self._device)
-        self._interpreted: _Interpreted | None = None
+        self._interpreted: FromPython | None = None
         needs_own = self._chosen == "auto" and verdicts.needs_own_shaders(self._graph)
         self._is_forced = needs_own or self._chosen != "auto"
         tiers = [COMMAND_LIST] if self._is_once else _CHOICES[self._chosen]
@@ -243,7 +241,7 @@ class SteppingDown:
         return outputs
 
     def _by_python(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        interpreted = self._interpreted = self._interpreted or _Interpreted(self._graph)
+        interpreted = self._interpreted = self._interpreted or FromPython(self._graph)
         outputs = interpreted(inputs)
         self.name = PYTHON.name
         self.costs = interpreted.costs
@@ -251,66 +249,16 @@ class SteppingDown:
         return outputs
 
 
-class _Interpreted:
-    """Runs a graph from Python, in the memory that the lists and the allocator's pool can spare."""
-
-    name = PYTHON.name
-    costs = 0, 0
-    extra = 0.0
-
-    def __init__(self, graph: Graph) -> None:
-        try:
-            self.graph = PYTHON.lower(graph)
-        except InvalidGraph:  # A pass is at fault, and the step can do without them.
-            self.graph = expand(graph)
-        self._peak = fitting.peak(self.graph)
-        self._interpreter: Interpreter | None = None
-
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not self.graph.instructions:
-            return []
-        arena.make_room(device := self.graph.device(), self._peak)
-        interpreter = self._interpreter = self._fitted()
-        self.costs = interpreter.costs
-        with pool.lean(arena.is_tight(device, 2 * self._peak)):
-            return interpreter(inputs)
-
-    def _fitted(self) -> Interpreter:
-        """The last interpreter if it still fits, or one that recomputes enough."""
-        if self._peak <= arena.PRIVATE:
-            return self._interpreter or Interpreter(self.graph, substitutes.or_by_cpu)
-        last = self._interpreter
-        needed = last.costs[1] if last else self._peak
-        room = fitting.room_for(self.graph, needed)
-        if last and needed <= _UNPLANNED * room.bytes:
-            return last
-        for attempt in fitting.attempts(self.graph, self._peak, room, _UNPLANNED, is_fused=False, copies_inputs=False):
-            if fitting.peak(attempt.graph) <= attempt.allowed:
-                self.extra = attempt.extra
-                return Interpreter(attempt.graph, substitutes.or_by_cpu)
-        raise fitting.does_not_fit(self.graph)
-
-
 def _build(graph: Graph, tier: Tier, key: str) -> Work[CommandList]:
     """A tier's list, which has passed its checks."""
     yield from self_test.passing(graph.device(), tier)
     made = yield from CommandList.building((yield from tier.lowering(graph)))
     made.is_fused = bool(tier.fusion)
-    yield from _without_hoarding(trial.run(made.graph), made.device)
+    yield from pool.not_hoarding(trial.run(made.graph), made.device)
     if tier.fusion:
         caches.write(_WANTED, key, b"")
     _unfinished.discard(key)
     return made
-
-
-def _without_hoarding(work: Work[None], device: torch.device) -> Work[None]:
-    """Do some work whose large buffers are of no use afterwards, so that the allocator need not keep them."""
-    before = usage.measure(device.index or 0)["reserved"] or 0
-    for pause in work:
-        if (usage.measure(device.index or 0)["reserved"] or 0) > before + _HOARD:
-            pool.drain(device)
-            before = usage.measure(device.index or 0)["reserved"] or 0
-        yield pause
 
 
 @atexit.register

@@ -63,7 +63,7 @@ class Recorder:
         self._cache = recordings
         self.closure: ClosureGuard | None = None  # What the user's code reached when it was last followed.
         self.was_rejected = False  # Whether the engine has turned down one of its kernels, which only running shows.
-        self.interruption: str | None = None  # Why its last traced call had to go on eagerly, if that ran out of memory.
+        self.interruption: str | None = None  # Why its last traced call went on eagerly, if it then ran out of memory.
         self._bytes_an_element = 0.0  # The most temporaries that a call has had, for each element of its arguments.
 
     def known_closure(self, arguments: Arguments, version: ModelVersion) -> ClosureGuard | None:

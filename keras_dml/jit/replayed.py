@@ -235,10 +235,9 @@ class Replayed:
     def _is_worth_tracing(self, arguments: Arguments, model: Snapshot | None) -> bool:
         if not self._recorder.may_be_lazy(arguments):
             return False
-        if self._calls == 1 or (model and not self._reason):
-            if is_large((model or self.guard.last_snapshot).tensors.values(), arguments.tensors):
-                return True
-        return self._recorder.needs_planning(arguments)
+        state = model if model and not self._reason else self.guard.last_snapshot if self._calls == 1 else None
+        is_first_large = state is not None and is_large(state.tensors.values(), arguments.tensors)
+        return is_first_large or self._recorder.needs_planning(arguments)
 
     def _follow(self, arguments: Arguments, work: Callable[[], object]) -> object:
         """Run a call while following the user's code, and report what has changed since that was last done."""

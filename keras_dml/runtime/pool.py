@@ -7,13 +7,16 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
 
 from keras_dml import engines
 from keras_dml.runtime import usage
 
+Pause = TypeVar("Pause")
+_HOARD = 64 << 20
 _INTERVAL = 1 << 30  # In bytes allocated. A shorter one gains little, and buffers are slow to make.
 
 
@@ -58,3 +61,17 @@ def count(size: int, device: torch.device) -> None:
     thread.allocated += size * thread.lean
     if thread.allocated > min(_INTERVAL, _share_of_budget(device)):
         drain(device)
+
+
+def not_hoarding(work: Iterable[Pause], device: torch.device) -> Iterator[Pause]:
+    """Do some work whose large buffers are of no use afterwards, and give them back at its pauses."""
+
+    def reserved() -> int:
+        return usage.measure(device.index or 0)["reserved"] or 0
+
+    before = reserved()
+    for pause in work:
+        if reserved() > before + _HOARD:
+            drain(device)
+            before = reserved()
+        yield pause

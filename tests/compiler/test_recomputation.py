@@ -40,7 +40,8 @@ def long_lived(seed, state, weight, inputs):
     for _ in range(30):
         a = rng.choice(pool[-4:] if rng.random() < 0.5 else pool)
         b = rng.choice([x for x in pool if x.shape == a.shape]).to(a.dtype)
-        pool.append(rng.choice(rng.choices([programs.ALIASES, programs.FUNCTIONS, programs.WRITES], [1, 6, 2])[0])(a, b))
+        kind = rng.choices([programs.ALIASES, programs.FUNCTIONS, programs.WRITES], [1, 6, 2])[0]
+        pool.append(rng.choice(kind)(a, b))
     rng.shuffle(pool)
     return [torch.stack([x.flatten().cumsum(0, dtype=torch.float32).sum() for x in pool])]
 
@@ -109,8 +110,8 @@ def network(*more):
     x = inputs = keras.Input((16, 16, 3))
     x = layers.Conv2D(8, 1)(x)
     for _ in range(4):
-        y = layers.Dropout(0.2)(layers.ReLU()(layers.BatchNormalization()(layers.DepthwiseConv2D(2, padding="same")(x))))
-        x = layers.Activation("tanh")(x + y)
+        y = layers.BatchNormalization()(layers.DepthwiseConv2D(2, padding="same")(x))
+        x = layers.Activation("tanh")(x + layers.Dropout(0.2)(layers.ReLU()(y)))
     for each in more:
         x = each(x)
     model = keras.Model(inputs, layers.Dense(3)(layers.GlobalAveragePooling2D()(x)), name="mine")

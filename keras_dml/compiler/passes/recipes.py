@@ -81,7 +81,7 @@ class Recipes:
 
     def _complete(self, recipe: Recipe) -> None:
         """Find its sources, and when it expires."""
-        sources = {}
+        sources: dict[Buffer, None] = {}
         for at in recipe.places:
             for x in (x for x in self.graph.instructions[at].buffers if self.of.get(x) is not recipe):
                 is_unknown = x.role is Role.INPUT and not self._copies_inputs

@@ -78,7 +78,7 @@ class Arena:
             parts.clear()  # Its parts suit another shape. If that is a smaller one, the new parts will serve it too.
             self.release()
             places, new_parts = packing.pack(items)
-        if sum(new_parts) > allowed:
+        if sum(new_parts) > max(allowed, 0):
             return None
         if sum(new_parts) > _WORTH_A_WAIT:
             pool.drain(self._queue.device)

@@ -1,7 +1,5 @@
-"""The command lists' executor: it places a schedule in the arena, records it, and binds each call's tensors."""
+"""The command lists' executor: it fits a graph into the arena, and runs it on each call's tensors."""
 
-import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,21 +8,22 @@ from torch import Tensor
 
 from keras_dml import engines, profiling
 from keras_dml.compiler import evaluation
-from keras_dml.compiler.graph import Graph, Instruction
-from keras_dml.d3d12 import Refused, Region, com
-from keras_dml.d3d12.commands import Commands, Dispatch
+from keras_dml.compiler.graph import Graph
+from keras_dml.d3d12 import Refused, Region
 from keras_dml.engines.base import LOCK
 from keras_dml.executors import background, fitting
 from keras_dml.executors.background import Work
 from keras_dml.executors.command_list import arena, compiling, packing, schedule
 from keras_dml.executors.command_list.lazy_outputs import LazyOutputs
-from keras_dml.executors.command_list.schedule import BlockRange, Launch, Schedule
+from keras_dml.executors.command_list.placed import PlacedSchedule
+from keras_dml.executors.command_list.schedule import Schedule
 from keras_dml.executors.fitting import Attempt
-from keras_dml.operands import Operand
 from keras_dml.runtime import native, queues, recovery
 from keras_dml.tensors import buffers
 
+# A list that is evicted after one run leaves more room the next time: other work between the steps needs it.
 _SQUEEZE = 0.9
+_LEAST_SHARE = 0.6
 
 
 class Aliased(Refused):
@@ -39,7 +38,7 @@ class CommandList:
     is_fused = False
     costs = 0, 0  # These two are known once it has run.
     extra = 0.0
-    _placed: "_PlacedSchedule | None" = None
+    _placed: PlacedSchedule | None = None
 
     def __init__(self, graph: Graph, compiled: compiling.Compiled | None = None) -> None:
         self.graph = graph
@@ -55,7 +54,7 @@ class CommandList:
         self._written = {home for x, home in homes.items() if x in written}
         self._changed_inputs = [at for at, x in enumerate(graph.inputs) if x.buffer in written]
         self._peak = fitting.peak(graph)
-        self._share = 1.0  # Of the room. It shrinks if the list is evicted from one run to the next.
+        self._share = 1.0  # Of the room.
         self._last: tuple[Attempt, Schedule] | None = None
 
     @classmethod
@@ -70,7 +69,7 @@ class CommandList:
 
     def evict(self) -> None:
         if self._placed and self._placed.runs == 1 and self.extra:
-            self._share *= _SQUEEZE
+            self._share = max(self._share * _SQUEEZE, _LEAST_SHARE)
         self._placed = None
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -92,12 +91,12 @@ class CommandList:
             placed.run(regions, self.is_profiled and profiling.is_on())
             return outputs
 
-    def _place(self) -> "_PlacedSchedule":
+    def _place(self) -> PlacedSchedule:
         placed = self._placed = self._placed or self._fitted()
         self._arena.clear(placed.parts)
         return placed
 
-    def _fitted(self) -> "_PlacedSchedule":
+    def _fitted(self) -> PlacedSchedule:
         """The graph with places in the arena, and with as little recomputation as those allow."""
         failure = None
         for attempt in self._attempts():
@@ -115,7 +114,7 @@ class CommandList:
                 self._last = attempt, plan
                 self.extra = attempt.extra
                 self.costs = len(plan.launches), packing.peak([packing.Lifetime(x.size, *lives[x]) for x in lives])
-                return _PlacedSchedule(places, plan, groups)
+                return PlacedSchedule(places, plan, groups)
         try:
             raise failure or fitting.does_not_fit(self.graph)
         finally:
@@ -150,71 +149,3 @@ class CommandList:
         ):
             raise Aliased("an input shares its memory with a tensor that the step changes")
         return regions
-
-
-class _PlacedSchedule:
-    """A schedule with addresses."""
-
-    def __init__(self, places: arena.Places, plan: Schedule, barrier_groups: list[list[Launch]]) -> None:
-        self._queue = plan.queue
-        self._launches = [launch for group in barrier_groups for launch in group]
-        self._transfers = [
-            (number, *launch.transfer) for number, launch in enumerate(self._launches) if launch.transfer
-        ]
-        self.parts = {part for part, _ in places.values()}
-        self.left = {x: places[plan.blocks[x]][1] for x in plan.left}
-        self.left_parts = {places[plan.blocks[x]][0] for x in plan.left}
-
-        def region(use: BlockRange | None) -> Region | None:
-            return use and (use.block.home or places[use.block][1]).part(use.offset, use.size)
-
-        def dispatch(launch: Launch) -> Dispatch:
-            inputs = [*map(region, launch.inputs)]
-            outputs = [*map(region, launch.outputs)]
-            if launch.transfer:  # It has one side, which stands in for the other until a call gives that.
-                inputs = outputs = inputs or outputs
-            return Dispatch(launch.kernel, inputs, outputs, region(launch.temporary))
-
-        cut = schedule.submissions(barrier_groups, plan.pauses)
-        self._submissions = [[[*map(dispatch, group)] for group in each] for each in cut]
-        self._pauses = {count: functools.partial(_on_host, work) for count, work in plan.pauses.items()}
-        self._turns = [Commands(self._queue, self._submissions)]
-        self._timed: Commands | None = None
-        self.runs = 0
-
-    def _next(self) -> Commands:
-        """The lists to submit. Two copies take turns, so that the next step is in the queue before this one ends."""
-        self.runs += 1
-        if self.runs == 2:
-            with contextlib.suppress(com.ComError):
-                self._turns.append(Commands(self._queue, self._submissions))
-        self._turns.reverse()
-        return self._turns[0]
-
-    def timed(self) -> Commands:
-        self._timed = self._timed or Commands(self._queue, self._submissions, timed=True)
-        return self._timed
-
-    def run(self, regions: Sequence[Region], is_timed: bool) -> None:
-        commands = self.timed() if is_timed else self._next()
-        rebound = []
-        for number, tensor, inward in self._transfers:
-            kernel, own, _, temporary = commands.dispatches[number]
-            theirs = [regions[tensor].part(0, own[0].size)]  # type: ignore[union-attr]
-            source, target = (theirs, own) if inward else (own, theirs)
-            rebound.append((number, Dispatch(kernel, source, target, temporary)))
-        commands.run(rebound, self._pauses)
-        if is_timed:
-            with contextlib.suppress(com.ComError):  # The step has run, so this call must not fail.
-                timed = zip(self._launches, commands.seconds(), strict=True)
-                profiling.add((x.label[0], _shapes(x.label[1]), x.bytes, seconds) for x, seconds in timed)
-
-
-def _on_host(instructions: Sequence[Instruction]) -> None:
-    for each in instructions:
-        evaluation.evaluate(each, {})
-
-
-def _shapes(operands: Sequence[Operand]) -> str:
-    texts = [f"{str(x.buffer.dtype).removeprefix('torch.')}{list(x.shape)}" for x in operands]
-    return ", ".join(texts if len(texts) <= 4 else [*texts[:2], "...", texts[-1]])

@@ -63,7 +63,7 @@ class LazyOutputs:
             return None
 
     def _on_host(self, x: Buffer) -> Tensor:
-        pieces = []
+        pieces: list[Tensor] = []
         for start in range(0, x.bytes, _PIECE):
             size = min(x.bytes - start, _PIECE)
             piece = x.temporary(size // x.dtype.itemsize), self._regions[x].part(start, directml.padded(size))

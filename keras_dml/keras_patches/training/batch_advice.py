@@ -82,7 +82,7 @@ def _advice(error: BaseException, model: keras.Model, training: bool) -> str | N
         figures += f" This step runs eagerly, and so cannot save memory by recomputing: {eagerness}."
     if fitting_rows == rows:  # The cause is one that the estimate does not see.
         return None if rows == 1 else f"{figures} That should have been enough, so try batch_size={rows // 2}."
-    return f"{figures} batch_size={fitting_rows} should fit." if fitting_rows else f"{figures} Not even one sample fits."
+    return f"{figures} {f'batch_size={fitting_rows} should fit' if fitting_rows else 'Not even one sample fits'}."
 
 
 def _largest(rows: int, need: Callable[[int], float], room: float) -> int:
@@ -135,7 +135,7 @@ def _reclaim(device: torch.device) -> None:
 
 
 def _fixed(model: keras.Model, training: bool, allocated: int | None) -> tuple[int, int, int]:
-    """What a step needs whatever its batch: for the model's state, for gradients, and for the process's other tensors."""
+    """What a step needs whatever its batch: for the model's state, for gradients, and for other tensors."""
     optimizer = getattr(model, "optimizer", None)
     weights = footprint.size_of(model.variables)
     grads = sum(x.grad.nbytes for x in model.parameters() if x.grad is not None)

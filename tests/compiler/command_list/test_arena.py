@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_dml
-from keras_dml.executors.command_list import arena, packing
+from keras_dml.executors.command_list import arena
 from keras_dml.runtime import queues
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 from tests.training import assert_close, on
@@ -30,7 +30,7 @@ def test_it_is_little_more_than_what_is_alive_and_goes_with_its_last_plan(device
     trainer = Trainer(device, width=16, depth=6).record(rows=8192)
     trainer(8192)
     plan = trainer.run.executable
-    alive = packing.peak([packing.Lifetime(x.size, *life) for x, life in plan.schedule.lives(plan.schedule.barrier_groups()).items()])
+    alive = plan.costs[1]
     assert alive <= shared.bytes <= 1.1 * alive < sum(x.size for x in set(plan.schedule.blocks.values())) / 1.5
     del trainer, plan
     gc.collect()
