@@ -184,14 +184,14 @@ class Recorder:
         try:
             tape.begin()
             yield tape
-        except KeyboardInterrupt:
-            if not has_user_code:  # That may count on what it has written so far.
-                tape.abandon()
-            raise
-        except torch.OutOfMemoryError:
-            self.interruption = tape.refusal
-            with contextlib.suppress(torch.OutOfMemoryError):
-                tape.finish() if has_user_code else tape.abandon()
+        except BaseException as error:
+            is_full = isinstance(error, torch.OutOfMemoryError)
+            self.interruption = tape.refusal if is_full else None
+            # The user's code may count on what it has written so far.
+            is_dropped = not has_user_code and (is_full or isinstance(error, KeyboardInterrupt))
+            end = tape.abandon if is_dropped else tape.finish
+            with contextlib.suppress(torch.OutOfMemoryError):  # It would hide the cause.
+                end()
             raise
         finally:
             tape.finish()

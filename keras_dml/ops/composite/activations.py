@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_dml import torch_compat
 from keras_dml.ops.activations import is_clipped, relu_gradient
 from keras_dml.ops.composite.functions import Gradients, differentiable_gradients
 from keras_dml.ops.elementwise import SMALL, constant
@@ -24,7 +25,9 @@ class Relu(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor) -> Tensor:
         stopped = x <= 0 if x.numel() <= SMALL else None
         result = x.relu() if stopped is None else x.masked_fill(stopped, 0)
-        ctx.save_for_backward(result if stopped is None else stopped)
+        # Activation checkpointing ends a repeated call while it saves. The result itself would stay in a cycle then.
+        is_repeated = stopped is None and torch_compat.is_in_backward()
+        ctx.save_for_backward(result.detach() if is_repeated else result if stopped is None else stopped)
         return result
 
     @staticmethod
