@@ -15,6 +15,7 @@ from keras_dml.cli.bench import models
 
 def costs(case: str) -> str:
     from keras_dml.compiler.passes import eliminate_dead_code
+    from keras_dml.executors import fitting
     from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 
     name, _, wanted = case.partition(":")
@@ -30,8 +31,8 @@ def costs(case: str) -> str:
     for entry in model.train_function.cache.entries.values():
         for tier in (COMMAND_LIST, FUSED_LIST.choosing(lambda site: None)):
             made = tier.build(eliminate_dead_code(entry.graph))
-            dispatches, peak = made.costs
-            touched = sum(launch.bytes for launch in made.schedule.launches)
+            launches = made.schedule.launches
+            dispatches, touched, peak = len(launches), sum(x.bytes for x in launches), fitting.peak(made.graph)
             found.append(
                 f"{tier.name} {dispatches:,} dispatches, {touched >> 20:,} MiB touched, {peak >> 20:,} at most"
             )
