@@ -45,6 +45,7 @@ class Facts(NamedTuple):
     total: int | None = None  # In bytes. For an integrated adapter, its share of the system's memory counts.
     budget: int | None = None  # The bytes that this process may use now, given the other programs.
     compute_only: bool | None = None  # It has no graphics, like an NPU.
+    is_integrated: bool | None = None
 
 
 def facts(name: str) -> Facts:
@@ -120,11 +121,13 @@ def describe(adapter: com.Object) -> tuple[str, Facts]:
     name = read(_DESCRIPTION, ctypes.create_string_buffer(1024)).value.decode(errors="replace").strip()
     vendor, device, *_ = read(_HARDWARE_ID, (c_uint32 * 4)())
     version = read(_DRIVER_VERSION, (ctypes.c_uint16 * 4)())[::-1]
-    shared = read(_SHARED_MEMORY, c_uint64()).value if read(_IS_INTEGRATED, ctypes.c_bool()).value else 0
+    is_integrated = read(_IS_INTEGRATED, ctypes.c_bool()).value
+    shared = read(_SHARED_MEMORY, c_uint64()).value if is_integrated else 0
     return name, Facts(
         f"{vendor:04X}:{device:04X}" if vendor else None,
         ".".join(map(str, version)) if any(version) else None,
         read(_DEDICATED_MEMORY, c_uint64()).value + shared or None,
         budget(adapter)[0] or None,
         not adapter.call(_HAS_ATTRIBUTE, _CAN_DRAW, result=ctypes.c_bool),
+        is_integrated,
     )

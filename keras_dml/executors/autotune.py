@@ -78,6 +78,11 @@ def _programs(graph: Graph) -> list[Program]:
     return [x.op.program for x in graph.instructions if isinstance(x.op, FusedKernel)]
 
 
+def is_small(site: MatmulSite) -> bool:
+    """Whether a matmul is not worth timing."""
+    return site.candidates[0].matmul.sizes.multiplications < _MANY
+
+
 def _is_wrong(site: MatmulSite) -> bool:
     """Whether DirectML's kernel is known to give wrong numbers."""
     return verdicts.way_for(site.instructions[0]) is Way.OURS
@@ -101,8 +106,7 @@ class _Autotuner:
 
     def enter(self, site: MatmulSite) -> _Contest | None:
         """The contest for a matmul, unless it needs none."""
-        is_small = site.candidates[0].matmul.sizes.multiplications < _MANY
-        if is_small or _is_wrong(site) or matmuls.needs_shader(site.instructions[0]):
+        if is_small(site) or _is_wrong(site) or matmuls.needs_shader(site.instructions[0]):
             return None
         theirs = self._standalone(site.instructions)
         if (contest := self._contests.get(text := str(theirs))) is None:

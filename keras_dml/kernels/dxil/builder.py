@@ -136,6 +136,7 @@ class Shader:
         self._threads = threads
         self._views = views
         self._shared_bytes = 0
+        self.turns: list[int] = []  # Those of each loop, in the order in which they start.
         self._slots: dict[tuple[Hashable, int], Scalar] = {}
         kind = module.constant(I8, _UAV)
         no = module.constant(I1, 0)
@@ -242,6 +243,7 @@ class Shader:
     def repeat(self, times: int, body: Callable[..., list[Scalar]], initial: Sequence[Scalar]) -> list[Scalar]:
         """`body` takes the turn's number and the values so far, and gives the next. The result is the last."""
         module = self._module
+        self.turns.append(times)
         head = Block()
         inside = Block()
         after = Block()

@@ -1,0 +1,156 @@
+"""Compiles a benchmark model's step for GPUs that are not there, and models its time. No kernel runs.
+
+    python benchmarks/small_gpus/report.py resnet50 bert --gpus vega8 xe --kernels
+
+Each matmul gets the tile that the model finds fastest. docs/development/small-gpus.md has the method.
+"""
+
+import argparse
+import collections
+import contextlib
+import io
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+from unittest import mock
+
+import drivers
+import roofline
+from gpus import GPUS, Gpu
+from machine_code import compiled
+
+import keras_dml
+from keras_dml import engines, software
+from keras_dml.cli.bench import models
+from keras_dml.compiler.graph import Graph, Instruction
+from keras_dml.compiler.passes import eliminate_dead_code
+from keras_dml.compiler.passes.fusion import binding
+from keras_dml.compiler.passes.fusion.matmuls import Candidate, MatmulSite
+from keras_dml.engines import targets
+from keras_dml.executors import autotune, plan_cache, tiered
+from keras_dml.executors.tiers import FUSED_LIST
+from keras_dml.kernels.ir.program import FusedKernel
+from keras_dml.primitives import movement
+
+
+class _Recorded(BaseException):
+    """Ends a model's loop at its first graph. An `Exception` would only make the step run eagerly."""
+
+
+def record(name: str, size: str) -> Graph:
+    """A step of one of the benchmark's models."""
+    work = models.build(name, models.SIZES[size]).first(3)
+
+    def stop(graph: Graph, *_: object) -> None:
+        raise _Recorded(graph)
+
+    try:
+        with mock.patch.object(tiered, "compile", stop), contextlib.redirect_stdout(io.StringIO()):
+            models.LOOPS[name](work)
+    except _Recorded as recorded:
+        return eliminate_dead_code(recorded.args[0])
+    raise SystemExit(f"No step of {name} was recorded.")
+
+
+class Step(NamedTuple):
+    """The kernels of a step on one GPU."""
+
+    matmuls: list[Instruction]  # With those that add the parts of a split one.
+    others: list[Instruction]
+    multiplications: int  # The matmuls', without what padding k adds.
+    roof: float  # The least seconds that any kernels could take for the matmuls.
+
+
+def _seconds(each: Instruction, gpu: Gpu) -> float:
+    return max(roofline.limits(each, gpu).values())
+
+
+def lower(graph: Graph, gpu: Gpu) -> Step:
+    """Fuse a step as on a GPU, with the model in place of autotuning."""
+    target = targets.of(gpu.facts)
+    chosen: list[tuple[Candidate, list[Instruction]]] = []
+
+    def choose(site: MatmulSite) -> Candidate | None:
+        if autotune.is_small(site):
+            return site.default
+        offers = [(x, binding.kernels(x.instructions(), target)) for x in site.candidates]
+        chosen.append(min(offers, key=lambda offer: sum(_seconds(x, gpu) for x in offer[1])))
+        return chosen[-1][0]
+
+    with mock.patch.object(engines.current(), "target", lambda device: target), mock.patch.object(
+        plan_cache, "cached", lambda graph, passes, run: run(passes, graph)
+    ):
+        lowered = FUSED_LIST.choosing(choose).lower(graph)
+    work = [x for x in lowered.instructions if x.op is not movement.empty and not x.is_on_host]
+    programs = {x.op.program for _, kernels in chosen for x in kernels}
+    matmuls = [x for x in work if isinstance(x.op, FusedKernel) and x.op.program in programs]
+    needs = [roofline.needs(binding.matmul_kernel(x.matmul)) for x, _ in chosen]
+    others = [x for x in work if x not in matmuls]
+    return Step(matmuls, others, sum(x for x, _ in needs), sum(roofline.roof(*x, gpu) for x in needs))
+
+
+def _describe(each: Instruction, gpu: Gpu) -> str:
+    made = compiled(each.op.program, gpu)
+    limits = roofline.limits(each, gpu)
+    text = f"{each.name} of {each.op.program.loops[0].size}" if not (matmul := roofline.matmul_of(each)) else ""
+    if matmul:
+        share = made.loop["sums"] / max(made.loop["slots"], 1)
+        text = f"{tuple(matmul.sizes)!s:24} {tuple(matmul.tile)!s:18} multiply-adds {share:4.0%}"
+    return (
+        f"{text:62} registers {made.registers:3}, spilled {made.spilled:3}, groups {made.groups:4.1f} x{made.width:<2}"
+        f" {roofline.needs(each)[1] / 1e6:6.1f} MB {max(limits.values()) * 1e3:6.2f} ms, {max(limits, key=limits.get)}"
+    )
+
+
+def _total(label: str, kernels: Sequence[Instruction], roof: float, gpu: Gpu) -> float:
+    """Print and give the seconds of some kernels. DirectML's are taken to be as near to their roof as ours."""
+    ours = [x for x in kernels if isinstance(x.op, FusedKernel)]
+    causes: collections.Counter[str] = collections.Counter()
+    for each in ours:
+        cause, seconds = max(roofline.limits(each, gpu).items(), key=lambda x: x[1])
+        causes[cause] += seconds
+    own, whole = (sum(roofline.roof(*roofline.needs(x), gpu) for x in some) for some in (ours, kernels))
+    seconds = causes.total() * whole / own if own else whole
+    shares = ", ".join(f"{cause} {time / causes.total():.0%}" for cause, time in causes.most_common())
+    spilling = sum(bool(compiled(x.op.program, gpu).spilled) for x in ours)
+    print(f"  {label}: {seconds * 1e3:.0f} ms, for a roof of {roof * 1e3:.0f}; {spilling} spill; bound by {shares}")
+    return seconds
+
+
+def report(name: str, step: Step, gpu: Gpu, lists_kernels: bool) -> None:
+    kernels = step.matmuls + step.others
+    size = sum(roofline.needs(x)[1] for x in kernels)
+    print(f"{name}: {len(kernels)} dispatches, {2 * step.multiplications / 1e9:.0f} GFLOP, {size / 1e9:.1f} GB")
+    if lists_kernels:
+        ours = sorted((x for x in kernels if isinstance(x.op, FusedKernel)), key=lambda x: -_seconds(x, gpu))
+        for text, count in collections.Counter(_describe(x, gpu) for x in ours).items():
+            print(f"  {count:3} x {text}")
+    roof = sum(roofline.roof(*roofline.needs(x), gpu) for x in step.others)
+    seconds = _total("matmuls", step.matmuls, step.roof, gpu) + _total("others", step.others, roof, gpu)
+    print(f"  modelled step: {(seconds + roofline.DISPATCH * len(kernels)) * 1e3:.0f} ms", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", choices=models.MODELS, metavar="MODEL", help="a name from `bench`")
+    parser.add_argument("--gpus", nargs="+", choices=GPUS, default=["rx580", "vega8", "xe"])
+    parser.add_argument("--policy", default="float32", help="Keras's dtype policy")
+    parser.add_argument("--size", choices=models.SIZES, default="full")
+    parser.add_argument("--kernels", action="store_true", help="print a line for each, the slowest first")
+    options = parser.parse_args()
+    if not (drivers.HOME / "inspect").exists():
+        raise SystemExit("Run benchmarks/small_gpus/install first.")
+    os.environ.update(KERAS_DML_EXECUTOR="auto", SOFTDML_TILED="0", SOFTDML_MEMORY_MB="32000")
+    keras_dml.use_device("software")
+    software.skip_kernels(True)
+    import keras
+
+    keras.config.set_dtype_policy(options.policy)
+    for model in options.models:
+        graph = record(model, options.size)
+        for name in options.gpus:
+            report(f"{model} on {name}", lower(graph, GPUS[name]), GPUS[name], options.kernels)
+
+
+if __name__ == "__main__":
+    main()
