@@ -75,16 +75,18 @@ def _weigh(turns: Sequence[int], loops: Sequence[range], weights: list[float]) -
 def _weigh_matmul(matmul: Matmul, code: Sequence[Mapping], loops: Sequence[range], weights: list[float]) -> Counts:
     """Give each loop its turns, by what it holds, as a driver may have unrolled some. The result is for one slice."""
     tile = matmul.tile
-    found = _added(code, weights, ())
-    for where in loops:
+    slices = next((x for x in loops if _added(code, weights, x)["barriers"]), range(0))
+    sums = tile.rows * tile.columns // THREADS * tile.depth
+    for where in (x for x in loops if x is not slices):
         own = _added(code, weights, where)
-        if own["barriers"]:
-            found = own
-            _repeat(weights, where, -(-matmul.sizes.k // 16) - 1)
-        elif own["stores"]:
-            _repeat(weights, where, tile[0] // 16)
-        else:
-            _repeat(weights, where, tile[0] * tile[1] // THREADS * 16 / max(own["sums"], 1))
+        if own["stores"]:
+            _repeat(weights, where, tile.rows * tile.across // THREADS)
+        else:  # It does those of a slice's multiply-adds that have not been peeled off before it.
+            before = range(slices.start if where.start in slices else slices.stop, where.start)
+            peeled = _added(code, weights, before)["sums"] // own["sums"]
+            _repeat(weights, where, max(sums / own["sums"] - peeled, 0))
+    found = _added(code, weights, slices)
+    _repeat(weights, slices, -(-matmul.sizes.k // tile.depth) - 1)
     return found
 
 

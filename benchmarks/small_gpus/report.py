@@ -77,8 +77,9 @@ def lower(graph: Graph, gpu: Gpu) -> Step:
         chosen.append(min(offers, key=lambda offer: sum(_seconds(x, gpu) for x in offer[1])))
         return chosen[-1][0]
 
-    with mock.patch.object(engines.current(), "target", lambda device: target), mock.patch.object(
-        plan_cache, "cached", lambda graph, passes, run: run(passes, graph)
+    with (
+        mock.patch.object(engines.current(), "target", lambda device: target),
+        mock.patch.object(plan_cache, "cached", lambda graph, passes, run: run(passes, graph)),
     ):
         lowered = FUSED_LIST.choosing(choose).lower(graph)
     work = [x for x in lowered.instructions if x.op is not movement.empty and not x.is_on_host]
@@ -95,7 +96,7 @@ def _describe(each: Instruction, gpu: Gpu) -> str:
     text = f"{each.name} of {each.op.program.loops[0].size}" if not (matmul := roofline.matmul_of(each)) else ""
     if matmul:
         share = made.loop["sums"] / max(made.loop["slots"], 1)
-        text = f"{tuple(matmul.sizes)!s:24} {tuple(matmul.tile)!s:18} multiply-adds {share:4.0%}"
+        text = f"{tuple(matmul.sizes)!s:24} {matmul.tile[:3]!s:14} multiply-adds {share:4.0%}"
     return (
         f"{text:62} registers {made.registers:3}, spilled {made.spilled:3}, groups {made.groups:4.1f} x{made.width:<2}"
         f" {roofline.needs(each)[1] / 1e6:6.1f} MB {max(limits.values()) * 1e3:6.2f} ms, {max(limits, key=limits.get)}"

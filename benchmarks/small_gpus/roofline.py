@@ -8,7 +8,7 @@ from machine_code import compiled
 from keras_dml import layout
 from keras_dml.compiler.graph import Instruction
 from keras_dml.kernels.ir.nodes import loads, reductions, walk
-from keras_dml.kernels.ir.program import THREADS, FusedKernel, Loop, Matmul, Program
+from keras_dml.kernels.ir.program import THREADS, FusedKernel, Loop, Matmul, Program, nodes_of
 
 # Both are guesses.
 DISPATCH = 5e-6  # In seconds.
@@ -40,9 +40,10 @@ def _reach(program: Program) -> int:
     ends: dict[tuple[bool, int], int] = {}
     for loop in program.loops:
         assert isinstance(loop, Loop)
-        terms = set(walk(reductions(loop.nodes)))
+        for_terms = loop.term_stores
+        terms = {*walk(reductions(loop.nodes)), *nodes_of(for_terms)}
         uses = [((False, x.view), x.args[0], x in terms) for x in loads(loop.nodes)]
-        for key, index, is_term in [*uses, *(((True, x.view), x.address, False) for x in loop.stores)]:
+        for key, index, is_term in [*uses, *(((True, x.view), x.address, x in for_terms) for x in loop.stores)]:
             counts[key] = counts.get(key, 0) + loop.size * (loop.plan.extent if is_term else 1)
             ends[key] = max(ends.get(key, 0), index.max_value + 1)
     return sum(min(count, ends[key]) * sizes[key[1]] for key, count in counts.items())
@@ -58,10 +59,14 @@ def roof(multiplications: int, size: int, gpu: Gpu) -> float:
 
 
 def _reread(matmul: Matmul, gpu: Gpu, resident: float) -> float:
-    """Groups go down the rows first, so a left operand that outgrows the cache is fetched for each set of columns."""
-    down, across = matmul.blocks
-    left = 4 * matmul.sizes.m * matmul.sizes.k
-    return matmul.sizes.b * left * (math.ceil(across / max(resident / down, 1)) - 1) * (left > gpu.cache * 1e6)
+    """If groups go down the rows first, a left operand that outgrows the cache is fetched for each set of columns.
+
+    If they go across, the same holds for the right operand and the rows.
+    """
+    b, m, n, k = matmul.sizes
+    fast, slow = matmul.blocks[::-1] if matmul.goes_across else matmul.blocks
+    operand = 4 * k * (n if matmul.goes_across else m)
+    return b * operand * (math.ceil(slow / max(resident / fast, 1)) - 1) * (operand > gpu.cache * 1e6)
 
 
 def limits(each: Instruction, gpu: Gpu) -> dict[str, float]:

@@ -17,7 +17,7 @@ from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.executors.validation import crashes, meta_commands, verdicts
 from keras_dml.executors.validation.verdicts import Way
-from keras_dml.kernels.ir.program import FusedKernel, Program
+from keras_dml.kernels.ir.program import MAX_GROUPS, FusedKernel, Program
 from keras_dml.runtime import queues
 
 _KIND = "choices"
@@ -27,7 +27,9 @@ _MANY = 1 << 25  # Fewer multiplications are not worth timing.
 _MARGIN = 0.95
 _HOPELESS = 2.5
 _WORTH_A_SHADER = 0.05  # The share of all matmuls' time for which another tile is compiled.
-_LONGEST = 0.1  # In seconds. Ours may be many times slower, and Windows resets a GPU that is busy for two.
+# In seconds. Where DirectML takes longer, only a part of ours is timed: it may be many times slower, and Windows resets
+# a GPU that is busy for two.
+_LONGEST = 0.1
 
 
 def tuning_key(device: torch.device) -> tuple:
@@ -153,8 +155,8 @@ class _Autotuner:
         try:
             if contest.seconds is None:
                 contest.seconds = yield from self._seconds(contest.theirs)
-            contest.is_open = contest.seconds <= _LONGEST
-            share = (yield from self._seconds(ours)) / max(contest.seconds, 1e-9) if contest.is_open else math.inf
+            ours, part = self._cut(ours, _LONGEST / max(contest.seconds, _LONGEST))
+            share = (yield from self._seconds(ours)) / part / max(contest.seconds, 1e-9)
         except torch.OutOfMemoryError:  # It is timed in another run.
             contest.is_open = False
             contest.seconds = None
@@ -165,6 +167,21 @@ class _Autotuner:
         if share < contest.shares.get(contest.choice, _MARGIN):
             contest.choice = number
         contest.shares[number] = share
+
+    def _cut(self, graph: Graph, wanted: float) -> tuple[Graph, float]:
+        """Kernels that run about this part of their groups, but enough to keep the adapter busy, and the true part."""
+        groups = math.prod(_programs(graph)[0].grid)
+        count = max(min(int(groups * wanted), MAX_GROUPS), self._target.matmul_groups // 4, 1)
+        if wanted == 1 or count >= groups:
+            return graph, 1.0
+
+        def cut(each: Instruction) -> Instruction:
+            kernel = each.op
+            assert isinstance(kernel, FusedKernel)
+            program = kernel.program._replace(cut=-(-math.prod(kernel.program.grid) * count // groups))
+            return dataclasses.replace(each, op=kernel._replace(program=program))
+
+        return graph._replace(instructions=[*map(cut, graph.instructions)]), count / groups
 
     def _seconds(self, graph: Graph) -> Work[float]:
         made = yield from CommandList.building(graph)

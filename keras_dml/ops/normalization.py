@@ -13,7 +13,7 @@ from keras_dml.layout import Shape
 from keras_dml.ops import reusing
 from keras_dml.ops.division import rough
 from keras_dml.ops.elementwise import FLOATS, cast, computing
-from keras_dml.primitives import pointwise
+from keras_dml.primitives import pointwise, reduction
 from keras_dml.primitives.base import expanded
 from keras_dml.runtime.errors import Unsupported
 from keras_dml.runtime.native import aten
@@ -83,10 +83,14 @@ def _others(x: Tensor, axis: int) -> Shape:
 @rough
 def moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance of each channel of a float32 tensor."""
-    axes = _others(x, axis)
-    mean = x.mean(axes)
+    mean = x.mean(_others(x, axis))
+    return mean, _variance(memory.dense(wrappers.plain(x)), mean, axis)
+
+
+@expanded("variance", fused=reduction.variance_fused)
+def _variance(x: Tensor, mean: Tensor, axis: int) -> Tensor:
     centred = affine(x, axis, mean)
-    return mean, reusing.mul(centred, centred).mean(axes)
+    return reusing.mul(centred, centred).mean(_others(x, axis))
 
 
 def _scaled_plus(spent: Tensor, axis: int, factor: Tensor, term: Tensor) -> Tensor:

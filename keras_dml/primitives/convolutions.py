@@ -74,7 +74,7 @@ class Convolution(NamedTuple):
         made = indices.affine([(group, filters), (row, 1)])
         right = self._pixel(element, image, indices.affine([(group, self.weight.shape[1]), (depth, 1)]), pixel, tap)
         stores = epilogue(self.out, [image, made, *pixel], self.bias)
-        return Matmul(sizes, element(self.weight, [made, depth, *tap]), right, stores, ALWAYS)
+        return Matmul(sizes, element(self.weight, [made, depth, *tap]), right, stores, ALWAYS, math.prod(shapes[3][1:]))
 
     def _transposed_as_matmul(self) -> Matmul | None:
         """An implicit GEMM in which the pixels with one remainder by the stride are a batch: they share taps."""
@@ -102,7 +102,8 @@ class Convolution(NamedTuple):
         right = only_if(exists, placed(element, x, [image, seen, *sources], starts, ZERO), ZERO)  # Or NaN would spread.
         axes = [(index, 0, size) for index, size in zip(pixel, out.shape[2:], strict=True)]
         stores = epilogue(out, [image, made, *(indices.within(*each) for each in axes)], bias)
-        return Matmul(sizes, left, right, stores, only_if([inside(*each) for each in axes], ALWAYS, literal(0)))
+        condition = only_if([inside(*each) for each in axes], ALWAYS, literal(0))
+        return Matmul(sizes, left, right, stores, condition, math.prod(counts))
 
 
 def _result(x: Operand, weight: Operand, bias: Operand | None, *options: Any) -> tuple[tuple[int, ...], torch.dtype]:

@@ -3,19 +3,21 @@
 import functools
 import math
 
-from keras_dml import layout
+from keras_dml import engines, layout
 from keras_dml.d3d12.descriptions import Operator
+from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import apply, literal
 from keras_dml.kernels.ir.nodes import Node, Op
 from keras_dml.operands import Operand
 from keras_dml.primitives import directml, pointwise
 from keras_dml.primitives.base import Emit, Primitive
 from keras_dml.primitives.directml import DirectMLCall, Ints
-from keras_dml.primitives.lowering import FLOATS, NUMBERS, UNROLLED, At, Lowering, Output, Read, over, rounded
+from keras_dml.primitives.lowering import FLOATS, NUMBERS, UNROLLED, ZERO, At, Lowering, Output, Read, over, rounded
 from keras_dml.runtime.native import aten
 from keras_dml.torch_compat import OpOverload
 
 _REDUCE = 55
+_LONG = 1 << 11  # Fewer terms are still in the cache for a second pass.
 
 
 def _in_directml(function: int, x: Operand, dims: Ints | int, keepdim: bool, out: Operand) -> DirectMLCall:
@@ -42,6 +44,26 @@ def _fused(combine: Op, averages: bool, x: Operand, dims: Ints | int, keepdim: b
     return Lowering([Output(out, value)], [x.elements], extent > UNROLLED)
 
 
+def variance_fused(x: Operand, mean: Operand, axis: int, out: Operand) -> Lowering | None:
+    """The biased variance for each place along an axis. Its terms do without the mean, so one pass can make both."""
+    axes = [each for each in layout.memory_order(x.shape, x.strides) if each != axis]
+    extent = math.prod(shape := [x.shape[each] for each in axes])
+    if extent < _LONG or not engines.current().target(x.buffer.device).is_memory_bound:
+        return None
+
+    def value(read: Read, at: At) -> Node:
+        def element(inner: At) -> Node:
+            own = {axis: at[0], **dict(zip(axes, inner, strict=True))}
+            return read(x, [own[each] for each in range(len(x.shape))])
+
+        first = element([indices.number(0)] * len(axes))  # Far from zero, a running mean would be too coarse.
+        squares = over(Op.REDUCE_SQUARES, shape, lambda inner: apply(Op.SUB, element(inner), first))
+        spoilt = apply(Op.MUL, read(mean, at), ZERO)  # An infinity gives NaN, wherever it is among the terms.
+        return apply(Op.ADD, apply(Op.DIV, squares, literal(float(extent))), spoilt)
+
+    return Lowering([Output(out, value)], [x.elements, out.elements], True)
+
+
 def _define(kernel: OpOverload, function: int, combine: Op | None = None, averages: bool = False) -> Primitive:
     return Primitive(
         kernel.overloadpacket.__name__,
@@ -66,9 +88,9 @@ cumsum = Primitive(
 
 
 def _topk_in_directml(
-    x: Operand, count: int, dim: int, largest: bool, ordered: bool, out: Operand, indices: Operand
+    x: Operand, count: int, dim: int, largest: bool, ordered: bool, out: Operand, places: Operand
 ) -> DirectMLCall:
-    return directml.with_indices(112, x, out, indices, directml.axis(x, dim), count, int(largest))
+    return directml.with_indices(112, x, out, places, directml.axis(x, dim), count, int(largest))
 
 
 topk = Primitive("topk", aten.topk.values, _topk_in_directml)

@@ -44,7 +44,7 @@ def test_the_target_has_sizes_that_the_compiler_can_use(engine, device):
     target = engine.target(device)
     assert target.max_buffer_bytes >= 4 << 27  # Direct3D promises a view of 2^27 elements.
     assert min(target.threads, target.matmul_groups, target.cached_elements) > 0
-    areas = [rows * columns for rows, columns in target.tiles]
+    areas = [tile.rows * tile.columns for tile in target.tiles]
     assert areas and areas == sorted(areas)
 
 

@@ -11,6 +11,7 @@ import torch
 from keras_dml import engines
 from keras_dml.d3d12 import api, com, dxcore, resources
 from keras_dml.d3d12.queues import Memory
+from keras_dml.engines import targets
 from keras_dml.engines.direct3d.allocator import Allocator
 from keras_dml.engines.direct3d.batches import EagerQueue
 from keras_dml.runtime import native
@@ -30,6 +31,7 @@ class OpenAdapter:
         self._adapter = adapter
         self._bytes = {"dtype": torch.uint8, "device": device}
         self.name, self.facts = dxcore.describe(adapter)
+        self.target = targets.of(self.facts)
         dxcore.budget(adapter, is_needed=True)
         library = ctypes.CDLL("d3d12.dll" if sys.platform == "win32" else "libd3d12.so")
         made = c_size_t()

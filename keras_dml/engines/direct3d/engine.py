@@ -15,7 +15,7 @@ from keras_dml import software, torch_compat
 from keras_dml.d3d12 import com, dxcore, hresults
 from keras_dml.d3d12.queues import Queue
 from keras_dml.dispatch import fallback, registry
-from keras_dml.engines import visibility
+from keras_dml.engines import targets, visibility
 from keras_dml.engines.base import DEVICE_TYPE, LOCK, Engine, MemoryStats, NoAdapterError, Runner, Target
 from keras_dml.engines.direct3d import backend, library, operators, storage, views
 from keras_dml.engines.direct3d.device import OPENED, OpenAdapter
@@ -23,9 +23,6 @@ from keras_dml.primitives import movement
 from keras_dml.primitives.base import BY_KERNEL
 from keras_dml.runtime import native, recovery
 from keras_dml.torch_compat import OpOverload
-
-# DirectML counts a tensor's elements, and ours its bytes, in 32 bits.
-_TARGET = Target(max_buffer_bytes=(1 << 32) - 256)
 
 
 class Direct3D(Engine):
@@ -87,7 +84,7 @@ class Direct3D(Engine):
         return _opened(index).has_float64()
 
     def target(self, device: torch.device) -> Target:
-        return _TARGET
+        return adapter.target if (adapter := OPENED.get(device)) else targets.LARGE
 
     def identity(self) -> str:
         return f"{self.name} {_digest(self.directml_library())}"

@@ -11,7 +11,7 @@ import torch
 from keras_dml import environment, software, torch_compat
 from keras_dml.d3d12 import dxcore, hresults
 from keras_dml.d3d12.queues import Memory, Queue
-from keras_dml.engines import directml_files, visibility
+from keras_dml.engines import directml_files, targets, visibility
 from keras_dml.engines.base import LOCK, DeviceError, Engine, MemoryStats, NoAdapterError, Runner, Target
 from keras_dml.engines.torch_directml import private_layout, slots
 from keras_dml.torch_compat import OpOverload
@@ -20,8 +20,6 @@ TILED = "KERAS_DML_TILED"
 _KEY = torch_compat.DispatchKey.PrivateUse1
 _ALLOCATE = torch.ops.aten.empty_strided.default
 _COPY = torch.ops.aten._copy_from.default
-# It counts a buffer's bytes in 32 bits, and gives a larger tensor a buffer that is too short.
-_TARGET = Target(max_buffer_bytes=(1 << 32) - 256)
 _TILE = 1 << 20
 _KEPT = 512  # Without tiled resources it keeps so many freed buffers, each for reuse at its own size only.
 
@@ -42,6 +40,7 @@ class TorchDirectML(Engine):
         self._is_tiled = environment.flag(TILED, DeviceError) is not False
         self._first_budgets: dict[int, int | None] = {}  # It reads each once, and its pool keeps to that.
         self._names: dict[int, str] = {}
+        self._targets: dict[int, Target] = {}
         self._module = _load()
         if not self._is_tiled:
             self._module.disable_tiled_resources(True)
@@ -74,14 +73,16 @@ class TorchDirectML(Engine):
                 f"Adapter {index} cannot be opened ({hresults.read(error)[1]}). Update its driver{untiled}. "
                 "`python -m keras_dml doctor` examines it."
             ) from error
-        self._first_budgets[index] = dxcore.facts(name).budget
+        facts = dxcore.facts(name)
+        self._first_budgets[index] = facts.budget
+        self._targets[index] = targets.of(facts)
         return name
 
     def has_float64(self, index: int) -> bool:
         return bool(self._module.has_float64_support(index))
 
     def target(self, device: torch.device) -> Target:
-        return _TARGET
+        return self._targets.get(device.index, targets.LARGE)
 
     def identity(self) -> str:
         return private_layout.build()

@@ -8,13 +8,13 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
-from keras_dml.kernels.codegen import tiling
+from keras_dml.kernels.codegen import tiling, totals
 from keras_dml.kernels.codegen.formulas import FORMULAS
 from keras_dml.kernels.dxil.bitcode import FLOAT, I32
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size, View
 from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, loads, walk
-from keras_dml.kernels.ir.program import THREADS, TILE, Loop, Matmul, Program, periods
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, depends_on, loads, scalars, walk
+from keras_dml.kernels.ir.program import THREADS, TILE, Loop, Matmul, Program, Store, nodes_of, periods
 
 Values = dict[Node, Scalar]
 _UNROLLED = 48  # Terms of up to this many nodes are taken four at a time, so that their loads overlap.
@@ -79,19 +79,18 @@ class _LoopWriter:
         self._thread = shader.thread()
         self._unknown_zero = shader.group(2)
         self._number = -1  # Of the loop.
-        self._hot: set[Node] = set()  # The nodes of its innermost loop, if it is a matmul.
         self._is_built_in = False  # Whether all the numbers of its indices are.
 
     def loop(self, loop: Loop | Matmul, group: Scalar) -> None:
         self._number += 1
-        self._hot = set()
         self._is_built_in = isinstance(loop, Loop) and _has_windows(loop)
         if isinstance(loop, Matmul):
-            self._hot = _depending_on(loop.sizes.variables[3], loop.nodes)
             tiling.write(self._shader, self, loop, group)
             return
         thread = self._thread
         i = indices.variable("i", loop.size)
+        for_terms = loop.term_stores
+        stores = [x for x in loop.stores if x not in for_terms]
         if plan := loop.plan:
             lanes = self._size(plan.lanes, "lanes")
             rows = self._size(THREADS // plan.lanes, "rows")
@@ -104,12 +103,13 @@ class _LoopWriter:
             waiting = [x for x in loop.nodes if x.op in REDUCTIONS]
             while waiting:
                 ready = [x for x in waiting if set(waiting).isdisjoint(walk(x.args))]
-                self._reduce(ready, plan, lane, values)
+                self._reduce(ready, plan, lane, values, for_terms, exists)
+                for_terms = []
                 waiting = [x for x in waiting if x not in ready]
             turns = [(values, is_real)]
         else:
             turns = [({i: x} if loop.size > 1 else {}, is_real) for x, is_real in self._elements(loop, group)]
-        roots = [node for store in loop.stores for node in (store.address, store.value)]
+        roots = [node for store in stores for node in (store.address, store.value)]
         if turns[1:]:  # All loads come first, as a driver moves none past a store.
             self._compute(roots, turns[0][0])
             shared = {x: turns[0][0][x] for x in _repeating(loop)}
@@ -119,7 +119,7 @@ class _LoopWriter:
         for values, is_real in turns:
             with self._shader.when(is_real):
                 self._compute(roots, values)
-                for x in loop.stores:
+                for x in stores:
                     self.store(x.view, values[x.address], values[x.value])
 
     def _size(self, number: int, role: str) -> Size:
@@ -155,60 +155,73 @@ class _LoopWriter:
         element = (tile // across * TILE + thread // 128 * 8 + thread // 8 % 8) * row + column
         return element, element.op("below", size) & column.op("below", row)
 
-    def _reduce(self, reductions: list[Node], plan: ReductionPlan, lane: Scalar, values: Values) -> None:
+    def _reduce(
+        self,
+        reductions: list[Node],
+        plan: ReductionPlan,
+        lane: Scalar,
+        values: Values,
+        stores: Sequence[Store],
+        exists: Scalar,
+    ) -> None:
+        """Adds the reductions to `values`. If the element `exists`, it makes some stores for each term meanwhile."""
         j = indices.variable("j", plan.extent)
         terms = [x.args[0] for x in reductions]
-        nodes = walk(terms, values)
+        roots = [*terms, *nodes_of(stores)]
+        nodes = walk(roots, values)
         varying = _depending_on(j, nodes)
         self._compute([x for x in nodes if x not in varying], values)
-        ops = [REDUCTIONS[x.op] for x in reductions]
-
         lanes = self._size(plan.lanes, "lanes")
 
         # Those whose address waits for another come last.
         fetched = sorted(loads(x for x in nodes if x in varying), key=lambda x: bool(loads(walk(x.args))))
 
-        def take(places: Sequence[Scalar], totals: Sequence[Scalar]) -> list[Scalar]:
+        def take(places: Sequence[Scalar], sums: Sequence[Scalar], is_real: Scalar | None = None) -> list[Scalar]:
             """All the loads come before any use. In another order a driver may wait for each, to save registers."""
             turns = [{**values, j: x} for x in places]
             for load, now in itertools.product(fetched, turns):
                 self._compute([load], now)
             for now in turns:
-                self._compute(terms, now)
-                totals = [FORMULAS[op](total, now[term]) for total, op, term in zip(totals, ops, terms, strict=True)]
-            return list(totals)
+                self._compute(roots, now)
+                sums = totals.joined(reductions, sums, totals.of_terms(reductions, [now[x] for x in terms]))
+            if stores:
+                with self._shader.when(exists & is_real if is_real else exists):
+                    for now, x in itertools.product(turns, stores):
+                        self.store(x.view, now[x.address], now[x.value])
+            return list(sums)
 
-        def take_several(turn: Scalar, first: Scalar, *totals: Scalar) -> list[Scalar]:
+        def take_several(turn: Scalar, first: Scalar, *sums: Scalar) -> list[Scalar]:
             *places, following = itertools.accumulate([lanes] * unroll, Scalar.__add__, initial=first)
-            return [following, *take(places, totals)]
+            return [following, *take(places, sums)]
 
-        def take_if_real(turn: Scalar, first: Scalar, *totals: Scalar) -> list[Scalar]:
+        def take_if_real(turn: Scalar, first: Scalar, *sums: Scalar) -> list[Scalar]:
             is_real = first.op("below", self._size(plan.extent, "extent"))
-            pairs = zip(take([first], totals), totals, strict=True)
+            pairs = zip(take([first], sums, is_real), sums, strict=True)
             return [first + lanes, *(x.where(is_real, old) for x, old in pairs)]
 
         unroll = _AT_ONCE if len(varying) <= _UNROLLED else 1
         if plan.is_streaming:
             most = max(min(_MAX_LOADS // max(len(fetched), 1), plan.extent // plan.lanes), 1)
             unroll = next((x for x in range(most, most // 2, -1) if not plan.extent // plan.lanes % x), most)
-        state = [lane, *(self.value(expressions.neutral(REDUCTIONS[x.op], x.is_float), []) for x in reductions)]
+        nothing = (expressions.neutral(REDUCTIONS[x.op], x.is_float) for x in reductions for _ in range(scalars(x)))
+        state = [lane, *(self.value(x, []) for x in nothing)]
         left = -(-plan.extent // plan.lanes)
         if unroll > 1:
             turns = plan.extent // plan.lanes // unroll
             state = self._shader.repeat(self._size(turns, "turns"), take_several, state)
             left -= turns * unroll
-        totals = self._shader.repeat(self._size(left, "left"), take_if_real, state)[1:]
+        sums = self._shader.repeat(self._size(left, "left"), take_if_real, state)[1:]
         if plan.lanes > 1:
-            totals = self._combine(ops, totals, plan, lane)
-        values.update(zip(reductions, totals, strict=True))
+            sums = self._combine(reductions, sums, plan, lane)
+        values.update(zip(reductions, (own[0] for own in totals.parted(reductions, sums)), strict=True))
 
-    def _combine(self, ops: list[Op], totals: list[Scalar], plan: ReductionPlan, lane: Scalar) -> list[Scalar]:
+    def _combine(self, reductions: list[Node], sums: list[Scalar], plan: ReductionPlan, lane: Scalar) -> list[Scalar]:
         """Gives every lane the totals of its reduction. Each stage joins up to eight partial ones."""
         shader = self._shader
         thread = self._thread
         apart = 1 if plan.adjacent else self._size(THREADS // plan.lanes, "rows")
-        arrays = [shader.shared(x.value.type, THREADS) for x in totals]
-        for array, total in zip(arrays, totals, strict=True):
+        arrays = [shader.shared(x.value.type, THREADS) for x in sums]
+        for array, total in zip(arrays, sums, strict=True):
             shader.write(array, thread, total)
         shader.barrier()
 
@@ -217,11 +230,13 @@ class _LoopWriter:
             with shader.when(lane.op("below", left)):
                 are_real = [(left * way).op("below", count) for way in range(1, _WAYS)]
                 places = [thread + (left * way * apart).where(x, 0) for way, x in enumerate(are_real, 1)]
-                for op, array in zip(ops, arrays, strict=True):
-                    total = shader.read(array, thread)
+                for each, own in zip(reductions, totals.parted(reductions, arrays), strict=True):
+                    total = [shader.read(array, thread) for array in own]
                     for place, is_real in zip(places, are_real, strict=True):
-                        total = FORMULAS[op](total, shader.read(array, place)).where(is_real, total)
-                    shader.write(array, thread, total)
+                        both = totals.joined([each], total, [shader.read(array, place) for array in own])
+                        total = [x.where(is_real, old) for x, old in zip(both, total, strict=True)]
+                    for array, x in zip(own, total, strict=True):
+                        shader.write(array, thread, x)
             shader.barrier()
             return [left]
 
@@ -251,9 +266,9 @@ class _LoopWriter:
             return functools.reduce(Scalar.__add__, parts)
         if op is Op.DIV_MOD:
             # Dividing by a number that it does not know takes a driver several times as long.
+            is_hot = depends_on(node, "k")
             unit, size = (
-                x if node in self._hot and x.bit_count() > 1 else self._of_index(x, "divisor", node.args[0])
-                for x in params
+                x if is_hot and x.bit_count() > 1 else self._of_index(x, "divisor", node.args[0]) for x in params
             )
             return args[0] // unit % size if indices.wraps(node) else args[0] // unit
         if op in (Op.WITHIN, Op.INSIDE):

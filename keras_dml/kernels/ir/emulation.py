@@ -73,7 +73,7 @@ _ERRORS = {
     **dict.fromkeys((Op.EXP, Op.SIGMOID), (4 * _ROUNDING, 0.0)),
     **dict.fromkeys((Op.LOG, Op.TANH, Op.ERF, Op.GELU, Op.ANGLE), (4 * _ROUNDING, 4 * _ROUNDING)),
     **dict.fromkeys((Op.SIN, Op.COS), (0.0, 8e-4)),
-    **dict.fromkeys((Op.REDUCE_ADD, Op.REDUCE_MUL, Op.ACCUMULATOR), (16 * _ROUNDING, 0.0)),
+    **dict.fromkeys((Op.REDUCE_ADD, Op.REDUCE_MUL, Op.REDUCE_SQUARES, Op.ACCUMULATOR), (16 * _ROUNDING, 0.0)),
     Op.ROUND_TO_HALF: (2.0**-11, 0.0),
 }
 
@@ -162,6 +162,8 @@ class Emulator:
             return params[0] - 1 - args[0]
         if op is Op.POSITION:
             return np.clip(args[0] + params[0] * (args[0] < 0), 0, params[0] - 1)
+        if op is Op.REDUCE_SQUARES:
+            return np.var(args[0], 1, np.float64, keepdims=True) * node.plan.extent
         if op in REDUCTIONS:
             return _reduced(_REDUCERS[op], args[0], node.plan.extent)
         return _FUNCTIONS[op](*args)

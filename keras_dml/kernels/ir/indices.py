@@ -140,6 +140,32 @@ def transposed(position: Node, rows: int, columns: int) -> Node:
     return affine([(matrix, rows * columns), (column, rows), (row, 1)])
 
 
+def recovered(x: Node) -> set[Node]:
+    """Those parts of an index that can be told from its value. It is injective if they include all its variables."""
+    known = {x}
+    while True:
+        found = {atom for each in known if each.op is Op.AFFINE and _is_positional(each) for atom in each.args}
+        digits = [each for each in known if each.op is Op.DIV_MOD]
+        found |= {base for base in {each.args[0] for each in digits} if _spell(digits, base)}
+        if found <= known:
+            return known
+        known |= found
+
+
+def _is_positional(x: Node) -> bool:
+    """Whether each factor of a sum exceeds all that the smaller ones add up to."""
+    parts = list(terms(x).items())
+    return all(factor > _max_value(dict(parts[at + 1 :])) for at, (_, factor) in enumerate(parts))
+
+
+def _spell(digits: Iterable[Node], base: Node) -> bool:
+    """Whether some of these `div_mod`s are all the digits of an index."""
+    reached = 1
+    for unit, size in sorted(x.params for x in digits if x.args[0] is base):
+        reached *= size if unit == reached else 1
+    return reached > base.max_value
+
+
 def step(x: Node, along: str) -> int:
     """How far an index usually moves for one step of a variable, or on average if it repeats a few times."""
     return _moved(x, along, 1) or _moved(x, along, 4) // 4

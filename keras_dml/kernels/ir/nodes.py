@@ -29,6 +29,7 @@ class Op(str, enum.Enum):
     REDUCE_ADD = "reduce_add"  # A `ReductionPlan`.
     REDUCE_MUL = "reduce_mul"
     REDUCE_MAXIMUM = "reduce_maximum"
+    REDUCE_SQUARES = "reduce_squares"  # The sum of the terms' squared deviations from their mean.
     # Scalar operations, each with a line in `codegen.formulas`.
     ADD = "add"
     SUB = "sub"
@@ -85,6 +86,7 @@ class Op(str, enum.Enum):
 
 # The operation with which each kind of reduction combines its terms.
 REDUCTIONS = {Op.REDUCE_ADD: Op.ADD, Op.REDUCE_MUL: Op.MUL, Op.REDUCE_MAXIMUM: Op.MAXIMUM}
+REDUCTIONS[Op.REDUCE_SQUARES] = Op.REDUCE_SQUARES  # No scalar operation does that.
 
 
 class ReductionPlan(NamedTuple):
@@ -173,9 +175,19 @@ def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
             ordered[node] = None
 
 
+def depends_on(node: Node, name: str) -> bool:
+    """Whether an expression has the variable of this name."""
+    return any(x.op is Op.VARIABLE and x.source == name for x in walk([node]))
+
+
 def loads(nodes: Iterable[Node]) -> list[Node]:
     return [x for x in nodes if x.op is Op.LOAD]
 
 
 def reductions(nodes: Iterable[Node]) -> list[Node]:
     return [x for x in nodes if x.op in REDUCTIONS]
+
+
+def scalars(reduction: Node) -> int:
+    """How many numbers its running total has. Each takes 1 KiB of shared memory."""
+    return 3 if reduction.op is Op.REDUCE_SQUARES else 1

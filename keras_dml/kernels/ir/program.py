@@ -7,8 +7,21 @@ from typing import NamedTuple, cast
 
 import torch
 
+from keras_dml.engines.base import Tile
 from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, Source, loads, make, reductions, walk
+from keras_dml.kernels.ir.nodes import (
+    REDUCTIONS,
+    Node,
+    Op,
+    ReductionPlan,
+    Source,
+    depends_on,
+    loads,
+    make,
+    reductions,
+    scalars,
+    walk,
+)
 from keras_dml.operands import Buffer
 
 THREADS = 256  # In a group.
@@ -77,7 +90,7 @@ class FusionGroup:
         self.stores = tuple(stores)
         self.nodes = nodes_of(self.stores)
         self.loads = loads(self.nodes)
-        self.plans = [x.plan for x in reductions(self.nodes)]
+        self.plans = [x.plan for x in reductions(self.nodes) for _ in range(scalars(x))]  # One for each running total.
         self.reads = by_buffer((x.buffer, x.args[0]) for x in self.loads)
         self.writes = by_buffer((x.buffer, x.address) for x in self.stores)
         self.buffers = self.reads.keys() | self.writes.keys()
@@ -85,7 +98,7 @@ class FusionGroup:
 
 
 class Loop(NamedTuple):
-    """Stores for each value of the variable i. All its loads come before them."""
+    """Stores for each value of the variable i. All its loads come before them, but for those of `term_stores`."""
 
     size: int
     stores: tuple[Store, ...]
@@ -106,6 +119,11 @@ class Loop(NamedTuple):
     @property
     def nodes(self) -> list[Node]:
         return nodes_of(self.stores)
+
+    @property
+    def term_stores(self) -> list[Store]:
+        """The stores for each term of its reductions. It loads nothing that they write."""
+        return [x for x in self.stores if depends_on(x.address, "j") and not reductions(walk([x.address]))]
 
     @property
     def label(self) -> str:
@@ -142,7 +160,8 @@ class Matmul(NamedTuple):
     right: Node
     stores: tuple[Store, ...]
     condition: Node
-    tile: tuple[int, int] = (TILE, TILE)  # The rows and columns of a group.
+    taps: int = 1  # If it is a convolution, k counts through so many for each channel.
+    tile: Tile = Tile(TILE, TILE)
     width: int = 1  # If 2, the stores serve two neighbouring columns, and their n counts such pairs.
 
     @property
@@ -151,7 +170,12 @@ class Matmul(NamedTuple):
 
     @property
     def blocks(self) -> tuple[int, int]:
-        return -(-self.sizes.m // self.tile[0]), -(-self.sizes.n // self.tile[1])
+        return -(-self.sizes.m // self.tile.rows), -(-self.sizes.n // self.tile.columns)
+
+    @property
+    def goes_across(self) -> bool:
+        """Whether groups start row by row of tiles. They then fetch the right operand again, and not the left."""
+        return self.tile.is_lean and self.sizes.m > self.sizes.n
 
     @property
     def groups(self) -> int:
@@ -176,10 +200,11 @@ class Program(NamedTuple):
     loops: tuple[Loop | Matmul, ...]
     inputs: tuple[torch.dtype, ...]  # The views that are only read.
     outputs: tuple[torch.dtype, ...]
+    cut: int = 0  # If not 0, only so many groups run, which is enough to time it.
 
     @property
     def grid(self) -> tuple[int, int]:
-        groups = sum(loop.groups for loop in self.loops)
+        groups = self.cut or sum(loop.groups for loop in self.loops)
         rows = -(-groups // MAX_GROUPS)
         return -(-groups // rows), rows
 
@@ -187,7 +212,7 @@ class Program(NamedTuple):
         lines = [f"kernel({_listed(self.inputs)}) -> ({_listed(self.outputs)}):"]
         for loop in self.loops:
             lines += format_loop(loop, "v{}".format)
-        return "\n".join(lines)
+        return "\n".join(lines + [f"  cut to {self.cut} groups"] * bool(self.cut))
 
 
 class FusedKernel(NamedTuple):

@@ -5,7 +5,7 @@ import torch
 from keras_dml.kernels.ir import expressions, indices
 from keras_dml.kernels.ir.expressions import apply, substitute
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, walk
-from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, TILE, Loop, Matmul, Program, Store
+from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, Loop, Matmul, Program, Store
 
 
 def loads_halves(*roots: Node) -> bool:
@@ -37,7 +37,7 @@ def _loop(loop: Loop, dtypes: tuple[torch.dtype, ...]) -> Loop:
     has_halves = loads_halves(*(x.value for x in loop.stores))
     if plan := loop.plan:
         suits = has_halves and plan.adjacent and plan.extent >= 2 * plan.lanes and not plan.extent % 2
-        return _terms(loop, plan) if suits else loop
+        return _terms(loop, plan) if suits and all(x.op is not Op.REDUCE_SQUARES for x in loop.nodes) else loop
     if loop.size % 2 or loop.row % 2 or torch.float32 in stored or not (has_halves or torch.float16 in stored):
         return loop
     return Loop(loop.size // 2, _doubled(loop.stores, indices.variable("i", loop.size)), None, loop.row // 2)
@@ -57,7 +57,7 @@ def _terms(loop: Loop, plan: ReductionPlan) -> Loop:
 
 def _matmul(matmul: Matmul, dtypes: tuple[torch.dtype, ...]) -> Matmul:
     """A matmul whose epilogue stores pairs. `tiling` pairs the operands."""
-    if matmul.sizes.n % 2 or matmul.tile[1] == TILE or not expressions.value_of(matmul.condition):
+    if matmul.sizes.n % 2 or matmul.tile.columns == matmul.tile.across or not expressions.value_of(matmul.condition):
         return matmul
     new = matmul._replace(stores=_doubled(matmul.stores, matmul.sizes.variables[2]), width=2)
     return new if all(dtypes[x.view] is torch.float16 and _partner(x, new) for x in new.stores) else matmul

@@ -53,12 +53,14 @@ static size_t read_property(struct adapter *self, UINT property, uint64_t value[
     case DESCRIPTION: return describe(self, (char *)value);
     case HARDWARE_ID: case HARDWARE_ID_PARTS: /* both start with the vendor and the device */
         if (self->luid == BASIC_RENDER) *value = 0x1414 | 0x8Cull << 32;
+        else *value = setting("SOFTDML_VENDOR", 0);
         return property == HARDWARE_ID ? 16 : 20;
     case KMD_VERSION: *value = 3000; return 4;
     case DEDICATED_MEMORY: *value = device_memory(); return 8;
     case SYSTEM_MEMORY: case SHARED_MEMORY: return 8;
     case IS_HARDWARE: *value = true; return 1; /* torch-directml lists nothing else */
-    case IS_INTEGRATED: case IS_DETACHABLE: return 1;
+    case IS_INTEGRATED: *value = setting("SOFTDML_INTEGRATED", 0) != 0; return 1;
+    case IS_DETACHABLE: return 1;
     default: return 0;
     }
 }

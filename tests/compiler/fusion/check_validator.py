@@ -78,7 +78,7 @@ def sample(device):
 def test_the_sample_is_wide(sample):
     loops = [loop for program in sample for loop in program.loops]
     assert len(sample) > 150 and {node.op for loop in loops for node in loop.nodes} >= FORMULAS.keys()
-    assert {loop.tile for loop in loops if not isinstance(loop, Loop)} >= {(16, 16), (128, 128)}
+    assert {loop.tile[:2] for loop in loops if not isinstance(loop, Loop)} >= {(16, 16), (128, 128)}
     loops = [loop for loop in loops if isinstance(loop, Loop)]
     assert any(loop.row for loop in loops) and {loop.plan.adjacent for loop in loops if loop.plan} == {False, True}
     assert any(program.loops[1:] for program in sample) and max(len(x.inputs + x.outputs) for x in sample) > 8

@@ -4,6 +4,8 @@ import torch
 
 from keras_dml import engines
 from keras_dml.compiler.record.recording import record
+from keras_dml.d3d12.dxcore import Facts
+from keras_dml.engines import targets
 from keras_dml.executors import background
 from keras_dml.executors.tiers import FUSED_LIST
 from keras_dml.executors.validation import trial
@@ -18,6 +20,12 @@ def use_target(monkeypatch, **sizes):
     """Compile as for an adapter with these sizes, at which small tensors take the paths of large ones."""
     target = (engine := engines.current()).target
     monkeypatch.setattr(engine, "target", lambda device: target(device)._replace(**sizes))
+
+
+def as_on(monkeypatch, vendor, **sizes):
+    """Compile as for an integrated GPU of this maker's."""
+    target = targets.of(Facts({"amd": "1002:15DD", "intel": "8086:9A49"}[vendor], is_integrated=True))
+    use_target(monkeypatch, **target._asdict() | sizes)
 
 
 def fused(function, inputs, choose=None, is_tried=False):

@@ -10,7 +10,10 @@ from tests.compiler.fusion.comparing import check, use_target
 # With all but the first, small tensors take the paths of large ones.
 SETTINGS = {
     "usual": ({}, {}),
-    "tight": ({"cached_elements": 16}, {(inlining, "_SMALL"): 0, (inlining, "_FAR"): 2, (reductions, "_FEWEST"): 1}),
+    "tight": (
+        {"cached_elements": 16, "is_memory_bound": True},
+        {(inlining, "_SMALL"): 0, (inlining, "_FAR"): 2, (reductions, "_FEWEST"): 1},
+    ),
     "short": ({"threads": 64}, {(inlining, "_MAX_NODES"): 6, (grouping, "_MAX_OPEN"): 2, (reductions, "_MOST"): 8}),
     "unrolled": ({"threads": 2, "cached_elements": 16}, {}),
 }

@@ -13,7 +13,7 @@ from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.kernels.ir import program
 from keras_dml.primitives import linear
-from tests.compiler.fusion.comparing import always, check, fused, names
+from tests.compiler.fusion.comparing import always, check, fused, names, use_target
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def whole(device, *shape, dtype=torch.float32):
 
 def tiles(recording):
     instructions = recording.executable.graph.instructions
-    return [each.op.program.loops[0].tile for each in instructions if each.name == "fused matmul"]
+    return [each.op.program.loops[0].tile[:2] for each in instructions if each.name == "fused matmul"]
 
 
 @pytest.mark.parametrize(("number", "tile"), [(0, (64, 64)), (1, (128, 64)), (2, (128, 128))])
@@ -114,16 +114,18 @@ def choose(device, monkeypatch, tmp_path):
     monkeypatch.setattr(autotune, "_MANY", 130**3)
     measure = CommandList.seconds
 
-    def run(theirs, *ours, side=130, function=lambda x: [x @ x]):
+    def run(theirs, *ours, side=130, function=lambda x: [x @ x], grids=None):
         timed = []
+        grids = [] if grids is None else grids
 
         def seconds(self):
             assert 0 < measure(self) < 60
             if (first := self.graph.instructions[0]).name == "mm":
                 return theirs / 1000 * (first.writes[0].elements / side**2) ** 8
-            timed.append(first.op.program.loops[0].tile)
+            timed.append(first.op.program.loops[0].tile[:2])
             if isinstance(given := ours[min(len(timed), len(ours)) - 1], Exception):
                 raise given
+            grids.append(first.op.program.grid[0])
             return given / 1000
 
         monkeypatch.setattr(CommandList, "seconds", seconds)
@@ -153,8 +155,12 @@ def test_a_small_product_is_not_timed(choose):
     assert choose(None, side=129) == ([], [])
 
 
-def test_ours_is_not_risked_where_it_might_run_for_seconds(choose):
-    assert choose(200) == ([], [])
+@pytest.mark.parametrize(("ours", "chosen"), [((90, 200, 200), [MIDDLE]), ((110, 110, 110), [])])
+def test_where_directml_is_slow_ours_is_timed_on_a_part_of_its_groups(ours, chosen, choose, monkeypatch):
+    """The tiles make 6, 4 and 9 groups, of which a third may run."""
+    use_target(monkeypatch, matmul_groups=4)
+    assert choose(300, *ours, grids=(grids := []))[0] == chosen
+    assert grids == [2, 1, 3]
 
 
 def test_other_tiles_are_compiled_only_for_the_matmuls_that_matter(choose, monkeypatch):

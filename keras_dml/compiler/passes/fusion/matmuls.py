@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_dml.compiler.graph import Graph, Instruction
-from keras_dml.compiler.passes.fusion import binding, lowerings, matvec, split_k
+from keras_dml.compiler.passes.fusion import binding, lowerings, matvec, split_k, tiles
+from keras_dml.compiler.passes.simplify import eliminate_dead_code
 from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import substitute
-from keras_dml.kernels.ir.program import TILE, FusionGroup, Matmul, Store
+from keras_dml.kernels.ir.nodes import Node, Op, loads, walk
+from keras_dml.kernels.ir.program import FusionGroup, Matmul, Store
 from keras_dml.operands import Buffer, Operand, Role
 from keras_dml.primitives.lowering import load
 
@@ -67,21 +69,25 @@ def own_kernels(graph: Graph) -> Graph:
 def select(graph: Graph, choose: Choose) -> Graph:
     """Replace the matmuls for which a candidate is chosen."""
     uses = _Uses(graph)
+    target = graph.target()
     absorbed: set[Instruction] = set()
     kept = []
     for at, each in enumerate(graph.instructions):
         if matmul := lowerings.as_matmul(each):
             theirs = list(each.expansion or [each])
-            if group := uses.epilogue(each.writes[0], at):
-                matmul = _with_epilogue(matmul, group[1])
+            is_kept = uses.is_shared(each.writes[0].buffer)
+            if (target.is_memory_bound or not is_kept) and (group := uses.epilogue(each.writes[0], at)):
+                matmul = _with_epilogue(matmul, group[1], is_kept)
                 theirs.append(group[0])
-            if chosen := choose(MatmulSite(theirs, _candidates(matmul, graph.target()))):
+            if matmul.taps > 1 and target.tiles[0].is_lean:
+                matmul = matmul._replace(left=uses.from_weights(matmul.left, at))
+            if chosen := choose(MatmulSite(theirs, _candidates(matmul, target))):
                 absorbed.update(theirs)
                 kept += chosen.instructions()
                 continue
         if each not in absorbed:
             kept.append(each)
-    return graph._replace(instructions=kept)
+    return eliminate_dead_code(graph._replace(instructions=kept))
 
 
 def sites(graph: Graph) -> list[MatmulSite]:
@@ -104,10 +110,33 @@ class _Uses:
                 for x in side:
                     times[x.buffer].append(at)
 
+    def _is_unchanged(self, x: Buffer, start: int, end: int) -> bool:
+        """Whether nothing writes to a buffer after one instruction, and up to another."""
+        return bisect.bisect(self._writes[x], start) == bisect.bisect(self._writes[x], end)
+
+    def from_weights(self, operand: Node, at: int) -> Node:
+        """An operand that loads the weights themselves, in place of a copy that has DirectML's order."""
+        for each in loads(walk([operand])):
+            made, *others = self._writes[each.buffer] or [at]
+            if others or made >= at or not isinstance(group := self._instructions[made].op, FusionGroup):
+                continue
+            i = indices.variable("i", group.size)
+            copy, *rest = (x for x in group.stores if x.buffer is each.buffer)
+            is_copy = not rest and copy.address is i and group.size == each.buffer.size
+            source = copy.value.args[0] if copy.value.op is Op.ROUND_TO_HALF else copy.value
+            is_weight = loads(walk([source])) == [source] and source.buffer.role is Role.STATE
+            if is_copy and is_weight and self._is_unchanged(source.buffer, made - 1, at):
+                operand = substitute(operand, {each: substitute(copy.value, {i: each.args[0]})})
+        return operand
+
+    def is_shared(self, x: Buffer) -> bool:
+        """Whether a result has more than one use."""
+        return x in self._leaving or len(self._reads[x]) > 1
+
     def epilogue(self, x: Operand, at: int) -> tuple[Instruction, FusionGroup] | None:
-        """The only reader of a result, if it takes each element once and could run as soon as that is made."""
-        is_own = x.buffer.role is Role.TEMPORARY and x.buffer not in self._leaving and self._writes[x.buffer] == [at]
-        if not is_own or not x.is_whole() or len(self._reads[x.buffer]) != 1:
+        """The first reader of a result, if it takes each element once and could run as soon as that is made."""
+        is_own = x.buffer.role is Role.TEMPORARY and self._writes[x.buffer] == [at]
+        if not is_own or not x.is_whole() or not self._reads[x.buffer]:
             return None
         group = self._instructions[later := self._reads[x.buffer][0]].op
         if not isinstance(group, FusionGroup) or group.size != x.elements:
@@ -115,25 +144,21 @@ class _Uses:
         is_light = not group.plans and len(group.nodes) <= _MAX_EPILOGUE
         is_in_order = group.reads[x.buffer] == [indices.variable("i", x.elements)]
         are_new = all(each.role is Role.TEMPORARY and self._writes[each][0] == later for each in group.writes)
-        others = [self._writes[each] for each in group.reads if each is not x.buffer]
-        are_ready = all(bisect.bisect(times, at) == bisect.bisect(times, later) for times in others)
+        are_ready = all(self._is_unchanged(each, at, later) for each in group.reads)
         return (self._instructions[later], group) if is_light and is_in_order and are_new and are_ready else None
 
 
-def _with_epilogue(matmul: Matmul, group: FusionGroup) -> Matmul:
+def _with_epilogue(matmul: Matmul, group: FusionGroup, is_kept: bool) -> Matmul:
+    """A matmul that does a loop's stores, and its own too if its result `is_kept`."""
     (result,) = matmul.stores
     i = indices.variable("i", group.size)
     changes = {load(result.buffer, i): result.value, i: result.address}
     stores = (Store(x.target, substitute(x.address, changes), substitute(x.value, changes)) for x in group.stores)
-    return matmul._replace(stores=tuple(stores))
+    return matmul._replace(stores=(*[result] * is_kept, *stores))
 
 
 def _candidates(matmul: Matmul, target: Target) -> list[Candidate]:
     if matvec.suits(matmul):
         return [Candidate(matmul, matvec.parts(matmul, target), is_matvec=True)]
-
-    def side(size: int, most: int) -> int:
-        return min(most, max(TILE, 1 << (size - 1).bit_length()))
-
-    tiles = dict.fromkeys((side(matmul.sizes.m, rows), side(matmul.sizes.n, columns)) for rows, columns in target.tiles)
-    return [Candidate(tiled := matmul._replace(tile=tile), split_k.count(tiled, target)) for tile in tiles]
+    tiled = (tiles.tiled(matmul, x) for x in dict.fromkeys(tiles.fitted(x, matmul.sizes) for x in target.tiles))
+    return [Candidate(x, split_k.count(x, target)) for x in tiled]

@@ -1,5 +1,6 @@
 """Shares a reduction out among threads. A long one with few results takes two kernels, as groups cannot meet."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,8 @@ import torch
 from keras_dml.compiler.passes.fusion import matvec
 from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, ReductionPlan, loads, reductions, walk
+from keras_dml.kernels.ir.expressions import apply, literal
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, loads, reductions, scalars, walk
 from keras_dml.kernels.ir.program import THREADS, Store, reach
 from keras_dml.operands import Buffer
 from keras_dml.primitives.lowering import load
@@ -31,8 +33,10 @@ def split_reductions(size: int, store: Store, target: Target) -> list[tuple[int,
         return buffer
 
     planned = {x: _planned(x, size, stored_first, target.threads) for x in reductions(walk([store.value]))}
-    first = next((x.plan for x in planned.values()), None)
-    kept = [old for old, new in planned.items() if new.plan == first][:MAX_REDUCTIONS]
+    first = next(map(_plan_of, planned.values()), None)
+    sharing = [old for old, new in planned.items() if _plan_of(new) == first]
+    counts = itertools.accumulate(sum(map(scalars, reductions(walk([planned[x]])))) for x in sharing)
+    kept = [x for x, count in zip(sharing, counts, strict=True) if count <= MAX_REDUCTIONS]
     others = [x for x in planned if x not in kept]
     for is_float in sorted({x.is_float for x in others}):  # They share a buffer, as a kernel has few views.
         alike = [x for x in others if x.is_float == is_float]
@@ -42,6 +46,10 @@ def split_reductions(size: int, store: Store, target: Target) -> list[tuple[int,
             stores.append((size, Store(buffer, index, planned[old])))
             planned[old] = load(buffer, index)
     return [*stores, (size, store._replace(value=expressions.substitute(store.value, planned)))]
+
+
+def _plan_of(planned: Node) -> ReductionPlan:
+    return reductions(walk([planned]))[0].plan
 
 
 def _planned(reduction: Node, size: int, stored_first: Callable[[Node, int], Buffer], threads: int) -> Node:
@@ -55,16 +63,32 @@ def _planned(reduction: Node, size: int, stored_first: Callable[[Node, int], Buf
         plan = matvec.plan(size, extent, plan.adjacent)
     if (parts := _parts(size, plan, threads)) == 1:
         return expressions.reduce(combine, term, plan)
+    own = indices.variable("i", size)
+    if reduction.op is Op.REDUCE_SQUARES and extent % parts:  # Parts of several lengths would need weights.
+
+        def summed(x: Node) -> Node:
+            return _planned(expressions.reduce(Op.ADD, x, reduction.plan), size, stored_first, threads)
+
+        mean = stored_first(apply(Op.DIV, summed(term), literal(float(extent))), size)
+        return summed(apply(Op.MUL, *[apply(Op.SUB, term, load(mean, own))] * 2))
     share = -(-extent // parts)
     i = indices.variable("i", parts * size)
-    own = indices.variable("i", size)
     j = indices.affine([(indices.div_mod(i, size, parts), share), (indices.variable("j", share), 1)])
     moved = {own: indices.div_mod(i, 1, size), indices.variable("j", extent): indices.within(j, 0, extent)}
     nothing = expressions.neutral(combine, term.is_float)
     term = expressions.only_if([expressions.inside(j, 0, extent)], expressions.substitute(term, moved), nothing)
-    partial = stored_first(expressions.reduce(combine, term, plan._replace(extent=share)), parts * size)
     index = indices.affine([(indices.variable("j", parts), size), (own, 1)])
-    return expressions.reduce(combine, load(partial, index), _plan(size, parts, False, threads))
+    last = _plan(size, parts, False, threads)
+
+    def partial(op: Op) -> Node:
+        return load(stored_first(expressions.reduce(op, term, plan._replace(extent=share)), parts * size), index)
+
+    if reduction.op is not Op.REDUCE_SQUARES:
+        return expressions.reduce(combine, partial(combine), last)
+    length = literal(float(share))
+    within = expressions.reduce(Op.ADD, partial(combine), last)
+    between = expressions.reduce(combine, apply(Op.DIV, partial(Op.ADD), length), last)
+    return apply(Op.ADD, within, apply(Op.MUL, between, length))
 
 
 def _power_of_two(at_most: int) -> int:

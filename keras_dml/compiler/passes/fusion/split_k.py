@@ -18,6 +18,8 @@ def count(matmul: Matmul, target: Target) -> int:
     if not value_of(matmul.condition):
         return 1
     wanted = max(min(target.matmul_groups // matmul.groups, matmul.sizes.k // _FEWEST_TERMS, _MOST_PARTS), 1)
+    if matmul.tile.is_lean and not matmul.sizes.k % TILE:  # Equal parts save a test for each term.
+        wanted = next((x for x in range(wanted, wanted // 2, -1) if not matmul.sizes.k // TILE % x), wanted)
     return -(-matmul.sizes.k // _terms_of_a_part(matmul, wanted))
 
 

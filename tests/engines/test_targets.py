@@ -1,0 +1,38 @@
+"""An adapter's target follows what the system says of it."""
+
+import pytest
+
+from keras_dml import software
+from keras_dml.d3d12.dxcore import Facts
+from keras_dml.engines import targets
+
+
+@pytest.mark.parametrize(
+    "facts", [Facts(), Facts(total=2 << 30), Facts("1414:008C"), Facts("10DE:2330", total=80 << 30)]
+)
+def test_a_large_nvidia_card_or_an_adapter_that_is_no_gpu_gets_the_defaults(facts):
+    assert targets.of(facts) == targets.LARGE
+
+
+def test_fewer_groups_fill_a_smaller_gpu():
+    cards = [
+        Facts("1002:67DF", total=8 << 30),
+        Facts("1002:699F", total=2 << 30),
+        Facts("1002:15DD", is_integrated=True),
+    ]
+    large, small, integrated = map(targets.of, cards)
+    assert large.matmul_groups > small.matmul_groups > integrated.matmul_groups
+    assert large.threads > small.threads > integrated.threads
+
+
+def test_the_engine_asks_the_adapter(run_python):
+    if not software.is_loaded():
+        pytest.skip("needs the software adapter")
+    code = """
+        import keras_dml
+        device = keras_dml.current_device()
+        print(keras_dml.engines.current().target(device))
+    """
+    expected = targets.of(Facts("8086:9A49", is_integrated=True))
+    printed = run_python(code, {"SOFTDML_VENDOR": str(0x8086), "SOFTDML_INTEGRATED": "1"}).stdout
+    assert printed.strip() == str(expected) != str(targets.LARGE)
