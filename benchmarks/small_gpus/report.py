@@ -59,6 +59,7 @@ class Step(NamedTuple):
     others: list[Instruction]
     multiplications: int  # The matmuls', without what padding k adds.
     roof: float  # The least seconds that any kernels could take for the matmuls.
+    offered: list[Instruction]  # The first kernel of every candidate, chosen or not.
 
 
 def _seconds(each: Instruction, gpu: Gpu) -> float:
@@ -69,11 +70,13 @@ def lower(graph: Graph, gpu: Gpu) -> Step:
     """Fuse a step as on a GPU, with the model in place of autotuning."""
     target = targets.of(gpu.facts)
     chosen: list[tuple[Candidate, list[Instruction]]] = []
+    offered: list[Instruction] = []
 
     def choose(site: MatmulSite) -> Candidate | None:
         if autotune.is_small(site):
             return site.default
         offers = [(x, binding.kernels(x.instructions(), target)) for x in site.candidates]
+        offered.extend(kernels[0] for _, kernels in offers)
         chosen.append(min(offers, key=lambda offer: sum(_seconds(x, gpu) for x in offer[1])))
         return chosen[-1][0]
 
@@ -87,7 +90,17 @@ def lower(graph: Graph, gpu: Gpu) -> Step:
     matmuls = [x for x in work if isinstance(x.op, FusedKernel) and x.op.program in programs]
     needs = [roofline.needs(binding.matmul_kernel(x.matmul)) for x, _ in chosen]
     others = [x for x in work if x not in matmuls]
-    return Step(matmuls, others, sum(x for x, _ in needs), sum(roofline.roof(*x, gpu) for x in needs))
+    return Step(matmuls, others, sum(x for x, _ in needs), sum(roofline.roof(*x, gpu) for x in needs), offered)
+
+
+def _spills(each: Instruction, gpu: Gpu) -> bool:
+    return isinstance(each.op, FusedKernel) and compiled(each.op.program, gpu).spilled > 0
+
+
+def _share(each: Instruction, gpu: Gpu) -> float:
+    """That of multiply-adds in the arithmetic of a matmul's loop."""
+    loop = compiled(each.op.program, gpu).loop
+    return loop["sums"] / loop["slots"]
 
 
 def _describe(each: Instruction, gpu: Gpu) -> str:
@@ -95,8 +108,7 @@ def _describe(each: Instruction, gpu: Gpu) -> str:
     limits = roofline.limits(each, gpu)
     text = f"{each.name} of {each.op.program.loops[0].size}" if not (matmul := roofline.matmul_of(each)) else ""
     if matmul:
-        share = made.loop["sums"] / max(made.loop["slots"], 1)
-        text = f"{tuple(matmul.sizes)!s:24} {matmul.tile[:3]!s:14} multiply-adds {share:4.0%}"
+        text = f"{tuple(matmul.sizes)!s:24} {matmul.tile[:3]!s:14} multiply-adds {_share(each, gpu):4.0%}"
     return (
         f"{text:62} registers {made.registers:3}, spilled {made.spilled:3}, groups {made.groups:4.1f} x{made.width:<2}"
         f" {roofline.needs(each)[1] / 1e6:6.1f} MB {max(limits.values()) * 1e3:6.2f} ms, {max(limits, key=limits.get)}"
@@ -113,8 +125,7 @@ def _total(label: str, kernels: Sequence[Instruction], roof: float, gpu: Gpu) ->
     own, whole = (sum(roofline.roof(*roofline.needs(x), gpu) for x in some) for some in (ours, kernels))
     seconds = causes.total() * whole / own if own else whole
     shares = ", ".join(f"{cause} {time / causes.total():.0%}" for cause, time in causes.most_common())
-    spilling = sum(bool(compiled(x.op.program, gpu).spilled) for x in ours)
-    print(f"  {label}: {seconds * 1e3:.0f} ms, for a roof of {roof * 1e3:.0f}; {spilling} spill; bound by {shares}")
+    print(f"  {label}: {seconds * 1e3:.0f} ms, for a roof of {roof * 1e3:.0f}; bound by {shares}")
     return seconds
 
 
@@ -128,6 +139,10 @@ def report(name: str, step: Step, gpu: Gpu, lists_kernels: bool) -> None:
             print(f"  {count:3} x {text}")
     roof = sum(roofline.roof(*roofline.needs(x), gpu) for x in step.others)
     seconds = _total("matmuls", step.matmuls, step.roof, gpu) + _total("others", step.others, roof, gpu)
+    chosen, offered = (sum(_spills(x, gpu) for x in some) for some in (kernels, step.offered))
+    print(f"  spilling: {chosen} of its kernels, and {offered} of the {len(step.offered)} candidates for its matmuls")
+    if shares := [_share(x, gpu) for x in step.matmuls if (own := roofline.matmul_of(x)) and own.taps > 1]:
+        print(f"  multiply-adds in convolutions' loops: {min(shares):.0%} to {max(shares):.0%}")
     print(f"  modelled step: {(seconds + roofline.DISPATCH * len(kernels)) * 1e3:.0f} ms", flush=True)
 
 

@@ -1,0 +1,76 @@
+"""Write a matmul's expressions for many rows, columns and slices, without repeating what those share."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from keras_dml.kernels.dxil.builder import Scalar
+from keras_dml.kernels.ir import indices
+from keras_dml.kernels.ir.nodes import Node, Op, depends_on, loads, make, walk
+
+Values = dict[Node, Scalar]
+
+
+class Writer(Protocol):
+    """What writes single nodes and stores."""
+
+    def value(self, node: Node, args: list[Scalar]) -> Scalar: ...
+
+    def store(self, view: int, place: Scalar, x: Scalar) -> None: ...
+
+
+class Evaluator:
+    """Computes each node once for each set of arguments, so that what depends only on a row serves all of it."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._known: dict[tuple, Scalar] = {}
+
+    def __call__(self, roots: Sequence[Node], given: Values) -> list[Scalar]:
+        values = dict(given)
+        for node in walk(roots, values):
+            values[node] = self._value(node, values)
+        return [values[x] for x in roots]
+
+    def _value(self, node: Node, values: Values) -> Scalar:
+        key = node, *(args := [values[x] for x in node.args])
+        self._known[key] = self._known.get(key) or self._writer.value(node, args)
+        return self._known[key]
+
+    def start(self, root: Node, given: Values) -> Callable[[], Scalar]:
+        """Asks for its loads. The function does the rest, which waits for them."""
+        self(loads(walk([root])), given)
+        return lambda: self([root], given)[0]
+
+
+class Hoister(Evaluator):
+    """An evaluator for all the slices. What is the same for each, as most of an address is, comes from the first."""
+
+    def _value(self, node: Node, values: Values) -> Scalar:
+        if node.op is Op.AFFINE and (total := self._sum(node, 0, values)):
+            return total
+        if node.op is Op.INSIDE and (total := self._sum(node.args[0], node.params[0], values)):
+            return super()._value(make(Op.INSIDE, node.args, (0, node.params[1])), {node.args[0]: total})
+        return super()._value(node, values)
+
+    def _sum(self, index: Node, less: int, values: Values) -> Scalar | None:
+        """An index less a number, as what is fixed plus what moves with the slice. It is None if it lacks either."""
+        parts = []
+        for atom, factor in indices.terms(index).items():
+            is_shifted = atom.op is Op.WITHIN
+            parts.append((atom.args[0] if is_shifted else atom, factor))
+            less += atom.params[0] * factor if is_shifted else 0
+        whole = indices.affine(parts, indices.min_value(index))
+        moving = [(x, factor) for x, factor in indices.terms(whole).items() if depends_on(x, "k")]
+        fixed = [x for x in indices.terms(whole).items() if x not in moving]
+        if not (moving and fixed):
+            return None
+        first, second = self([indices.affine(fixed, indices.min_value(whole)), indices.affine(moving)], values)
+        if less:  # It may wrap below zero, as `indices.within` does.
+            first = super()._value(make(Op.WITHIN, (index,), (less, 0)), {index: first})
+        self._known[first, second] = self._known.get((first, second)) or first + second
+        return self._known[first, second]
+
+
+def bound(pairs: Sequence[tuple[Node, Scalar]]) -> Values:
+    """The values of those that are variables. An axis of length 1 has none."""
+    return {node: value for node, value in pairs if node.op is Op.VARIABLE}

@@ -1,0 +1,142 @@
+"""Brings one operand of a matmul through shared memory, a slice of its terms at a time."""
+
+import itertools
+from collections.abc import Callable
+from typing import TypeVar
+
+from keras_dml.kernels.codegen.evaluators import Evaluator, bound
+from keras_dml.kernels.dxil.bitcode import FLOAT
+from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
+from keras_dml.kernels.ir import expressions, indices, program, vectorize
+from keras_dml.kernels.ir.nodes import Op, depends_on, walk
+from keras_dml.kernels.ir.program import THREADS, Matmul
+
+Share = list[tuple[Callable[[], Scalar], Scalar]]  # Elements on their way, each with its term.
+# The place (a row or a column) and the term of each element that a thread fetches, and the step from one to the next.
+_Shares = tuple[list[tuple[Scalar, Scalar]], tuple[int, int]]
+Place = TypeVar("Place", Scalar, int)
+
+
+class Side:
+    """The slices of one operand. The elements of a thread lie together there, in fours."""
+
+    def __init__(self, shader: Shader, matmul: Matmul, axis: int, batch: Scalar, block: Scalar) -> None:
+        variables = matmul.sizes.variables
+        self._thread = thread = shader.thread()
+        operand = matmul.operands[axis]
+        self._tile = tile = matmul.tile
+        self._shader = shader
+        self._batch = batch
+        self._block = block
+        self._terms = matmul.sizes.k
+        self.length = (tile.rows, tile.columns)[axis]
+        self._lanes = tile.across if axis else THREADS // tile.across
+        self.count = self.length // self._lanes
+        self.row = self.length + 4  # Spare ones spread the banks.
+        self._run = min(self.count, 4)
+        self._lane = thread % tile.across if axis else thread // tile.across
+        self.width = matmul.width if axis else 1
+        self._size = Size(matmul.sizes[1 + axis] // self.width, "side", axis)
+        self._memory = shader.shared(FLOAT, tile.depth * self.row)
+        own, terms = (program.pieces_fetched(operand, x, variables) for x in (variables[1 + axis], variables[3]))
+        self._variables = [variables[0], variables[1 + axis], variables[3]]
+        self._operands = [operand]
+        along = 2 if terms < own else 1  # What neighbouring threads differ in.
+        elements = self.length * tile.depth // THREADS
+        if elements > 1 and self._variables[along].max_value % 2 and vectorize.loads_halves(operand):
+            self._operands = vectorize.even_and_odd(operand, self._variables[along])
+            self._variables[along] = vectorize.halved(self._variables[along])
+        both = len(self._operands)
+        self._wide, self._deep = (1, both) if along == 2 else (both, 1)  # The elements of one share.
+        if tile.is_lean:
+            self._part_terms()
+        turns = range(elements // both)
+        is_one_term = tile.is_lean and (along == 2 or self._wants_one_term())
+        shares, step = (self._of_one_term if is_one_term else self._spread)(along == 2, turns)
+        starts = {place: block * (self.length // self._wide) + place for place, _ in shares}
+        self._shares = [(starts[place], depth) for place, depth in shares]
+        if tile.is_lean:  # A driver then keeps one in a register, and adds the rest in its stores.
+            first = self._slots_of(*shares[0])[0]
+            self._slots = [first + x for each in turns for x in self._slots_of(step[0] * each, step[1] * each)]
+        else:
+            self._slots = [x for place, depth in shares for x in self._slots_of(place, depth)]
+
+    def _spread(self, is_along_terms: bool, turns: range) -> _Shares:
+        """The group takes a slice's elements in their order, 256 at a time."""
+        thread = self._thread
+        across = self._tile.depth // self._deep if is_along_terms else self.length // self._wide
+        near = thread % across
+        far = [thread // across + THREADS // across * each for each in turns]
+        if is_along_terms:
+            return [(x, near) for x in far], (THREADS // across, 0)
+        return [(near, x) for x in far], (0, THREADS // across)
+
+    def _of_one_term(self, is_along_terms: bool, turns: range) -> _Shares:
+        """A thread takes one term, of places that have neighbouring slots."""
+        thread = self._thread
+        terms = self._tile.depth // self._deep
+        sharing = THREADS // terms
+        own, depth = (thread // terms, thread % terms) if is_along_terms else (thread % sharing, thread // sharing)
+        span = min(sharing, self._lanes)
+        first = own % span + own // span * (span * len(turns))
+        return [(first + span * each, depth) for each in turns], (span, 0)
+
+    def _slots_of(self, place: Place, depth: Place) -> list[Place]:
+        offsets = itertools.product(range(self._deep), range(self._wide))
+        return [(depth * self._deep + down) * self.row + self._slot(place * self._wide + x) for down, x in offsets]
+
+    def _part_terms(self) -> None:
+        """Makes k count the slices, and d the terms of one. Most of what is worked out from k then has only one."""
+        depth = self._tile.depth // self._deep
+        whole = self._variables.pop()
+        self._variables += [indices.variable("k", whole.max_value // depth + 1), indices.variable("d", depth)]
+        term = indices.affine(zip(self._variables[2:], (depth, 1), strict=True))
+        self._operands = [expressions.substitute(x, {whole: term}) for x in self._operands]
+
+    def _wants_one_term(self) -> bool:
+        """Whether a thread should take one term of several places, and not several terms of one.
+
+        It then divides once to find its terms, or else it needs fewer registers, if the tile is short of those.
+        """
+        divisions = [x for x in walk(self._operands) if x.op is Op.DIV_MOD]
+        if any(depends_on(x, "k") and depends_on(x, "d") for x in divisions):
+            return True
+        return self._tile.at_once == 1 and not any(depends_on(x, "m") or depends_on(x, "n") for x in divisions)
+
+    def _slot(self, place: Place) -> Place:
+        lane = place // self.width % self._lanes
+        turn = place // (self._lanes * self.width) * self.width + place % self.width
+        return turn // self._run * (self._lanes * self._run) + lane * self._run + turn % self._run
+
+    def fetch(self, evaluate: Evaluator, number: Scalar) -> Share:
+        """This thread's share of a slice. Past the last row or column it is anything."""
+        terms = {depth: number * (self._tile.depth // self._deep) + depth for _, depth in self._shares}
+        found = []
+        for place, depth in self._shares:
+            term = (number, depth) if self._tile.is_lean else (terms[depth],)
+            given = bound([*zip(self._variables, (self._batch, place, *term), strict=True)])
+            found += [(evaluate.start(operand, given), terms[depth]) for operand in self._operands]
+        return found
+
+    def stash(self, share: Share) -> None:
+        for slot, (finish, term) in zip(self._slots, share, strict=True):
+            terms = Size(self._terms // self._deep, "terms")
+            x = finish().where(term.op("below", terms), 0) if self._terms % self._tile.depth else finish()
+            self._shader.write(self._memory, slot, x)
+
+    def start(self, depth: Scalar) -> Scalar:
+        """The slot of this thread's first factor for a term."""
+        return depth * self.row + self._lane * self._run
+
+    def factors(self, first: Scalar) -> list[Scalar]:
+        run = self._run
+        slots = (first + (each // run * self._lanes * run + each % run) for each in range(self.count))
+        return [self._shader.read(self._memory, slot) for slot in slots]
+
+    def place(self, number: Scalar) -> Scalar:
+        """One of this thread's rows, columns or pairs of columns."""
+        return self._block * (self.length // self.width) + self._lane + number * self._lanes
+
+    def has(self, place: Scalar) -> Scalar:
+        """Whether a `place` exists."""
+        return place.op("below", self._size)
