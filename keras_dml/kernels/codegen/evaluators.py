@@ -8,6 +8,7 @@ from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.nodes import Node, Op, depends_on, loads, make, walk
 
 Values = dict[Node, Scalar]
+_SHORT_BITS = 15
 
 
 class Writer(Protocol):
@@ -50,7 +51,25 @@ class Hoister(Evaluator):
             return total
         if node.op is Op.INSIDE and (total := self._sum(node.args[0], node.params[0], values)):
             return super()._value(make(Op.INSIDE, node.args, (0, node.params[1])), {node.args[0]: total})
+        if _is_short_division(node):
+            return self._div_mod(node, values[node.args[0]])
         return super()._value(node, values)
+
+    def _div_mod(self, node: Node, x: Scalar) -> Scalar:
+        unit, size = node.params
+        if (key := (node, x)) not in self._known:
+            whole = self._quotient(x, unit)
+            self._known[key] = whole - self._quotient(x, unit * size) * size if indices.wraps(node) else whole
+        return self._known[key]
+
+    def _quotient(self, x: Scalar, divisor: int) -> Scalar:
+        """A short number divided by a constant. A driver would take a product of 64 bits, at a quarter of the speed."""
+        if divisor.bit_count() == 1:
+            return x // divisor
+        if (key := (x, divisor)) not in self._known:
+            shift = _SHORT_BITS + (divisor - 1).bit_length()
+            self._known[key] = ((x & (1 << _SHORT_BITS) - 1) * -(-(1 << shift) // divisor)).op("lshr", shift)
+        return self._known[key]
 
     def _sum(self, index: Node, less: int, values: Values) -> Scalar | None:
         """An index less a number, as what is fixed plus what moves with the slice. It is None if it lacks either."""
@@ -69,6 +88,13 @@ class Hoister(Evaluator):
             first = super()._value(make(Op.WITHIN, (index,), (less, 0)), {index: first})
         self._known[first, second] = self._known.get((first, second)) or first + second
         return self._known[first, second]
+
+
+def _is_short_division(node: Node) -> bool:
+    """Whether each slice divides a number of few bits, by one that is no power of two."""
+    if node.op is not Op.DIV_MOD or node.args[0].max_value >> _SHORT_BITS:
+        return False
+    return any(x.bit_count() > 1 for x in node.params[: 1 + indices.wraps(node)]) and depends_on(node, "k")
 
 
 def bound(pairs: Sequence[tuple[Node, Scalar]]) -> Values:
