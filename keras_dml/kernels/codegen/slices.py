@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
-from keras_dml.kernels.codegen.evaluators import Evaluator, bound
+from keras_dml.kernels.codegen.evaluators import Evaluator, Values, bound
 from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
 from keras_dml.kernels.ir import expressions, indices, program, vectorize
@@ -48,12 +48,14 @@ class Side:
             self._variables[along] = vectorize.halved(self._variables[along])
         both = len(self._operands)
         self._wide, self._deep = (1, both) if along == 2 else (both, 1)  # The elements of one share.
+        self._given: Values = {}
         if tile.is_lean:
             self._part_terms()
+            self._part_places()
         turns = range(elements // both)
         is_one_term = tile.is_lean and (along == 2 or self._wants_one_term())
         shares, step = (self._of_one_term if is_one_term else self._spread)(along == 2, turns)
-        starts = {place: block * (self.length // self._wide) + place for place, _ in shares}
+        starts = {x: x if self._given else block * (self.length // self._wide) + x for x, _ in shares}
         self._shares = [(starts[place], depth) for place, depth in shares]
         if tile.is_lean:  # A driver then keeps one in a register, and adds the rest in its stores.
             first = self._slots_of(*shares[0])[0]
@@ -93,6 +95,17 @@ class Side:
         term = indices.affine(zip(self._variables[2:], (depth, 1), strict=True))
         self._operands = [expressions.substitute(x, {whole: term}) for x in self._operands]
 
+    def _part_places(self) -> None:
+        """Does the same for the rows or columns, if something is the same for all those of a tile, as a tap may be."""
+        whole = self._variables[1]
+        length = self.length // self._wide
+        if any(x.op is Op.DIV_MOD and x.args[0] is whole and not x.params[0] % length for x in walk(self._operands)):
+            block = indices.variable("block", whole.max_value // length + 1)
+            self._given = {block: self._block}
+            self._variables[1] = indices.variable(str(whole.source), length)
+            place = indices.affine([(block, length), (self._variables[1], 1)])
+            self._operands = [expressions.substitute(x, {whole: place}) for x in self._operands]
+
     def _wants_one_term(self) -> bool:
         """Whether a thread should take one term of several places, and not several terms of one.
 
@@ -114,7 +127,7 @@ class Side:
         found = []
         for place, depth in self._shares:
             term = (number, depth) if self._tile.is_lean else (terms[depth],)
-            given = bound([*zip(self._variables, (self._batch, place, *term), strict=True)])
+            given = bound([*zip(self._variables, (self._batch, place, *term), strict=True), *self._given.items()])
             found += [(evaluate.start(operand, given), terms[depth]) for operand in self._operands]
         return found
 

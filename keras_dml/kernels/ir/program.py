@@ -161,6 +161,7 @@ class Matmul(NamedTuple):
     stores: tuple[Store, ...]
     condition: Node
     taps: int = 1  # If it is a convolution, k counts through so many for each channel.
+    pixels: int = 1  # And n through so many for each image. In the gradient for filters, those are taps.
     tile: Tile = Tile(TILE, TILE)
     width: int = 1  # If 2, the stores serve two neighbouring columns, and their n counts such pairs.
 

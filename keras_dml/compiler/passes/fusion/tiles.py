@@ -3,9 +3,11 @@
 from keras_dml.engines.base import Tile
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import substitute
-from keras_dml.kernels.ir.program import THREADS, TILE, Matmul, MatmulSizes, pieces_fetched
+from keras_dml.kernels.ir.nodes import Node
+from keras_dml.kernels.ir.program import THREADS, TILE, Matmul, MatmulSizes, Store, pieces_fetched
 
 _SCATTERED = 0.25  # In pieces of memory for each thread. Neighbours that read neighbouring floats fetch half as many.
+_LONG = 256  # In terms.
 
 
 def fitted(tile: Tile, sizes: MatmulSizes) -> Tile:
@@ -24,27 +26,46 @@ def fitted(tile: Tile, sizes: MatmulSizes) -> Tile:
 
 
 def tiled(matmul: Matmul, tile: Tile) -> Matmul:
-    """A matmul with a fitted tile."""
-    if not tile.is_lean or matmul.taps == 1:
-        return matmul._replace(tile=tile)
-    if reordered := _by_tap(matmul, tile.depth):
-        return reordered._replace(tile=tile)
-    if tile.at_once == 1 and tile.across > TILE:  # Each column that a thread fetches takes three registers.
-        tile = tile._replace(depth=max(tile.depth // 2, THREADS // tile.rows))
-    return matmul._replace(tile=tile)
+    """A matmul with a fitted tile. If it is lean, a convolution is put in an order in which a slice has one tap.
 
-
-def _by_tap(matmul: Matmul, depth: int) -> Matmul | None:
-    """A convolution in which each slice has one tap, of several channels, unless that would scatter the filters.
-
-    That tap is found once for a slice, and so is whether it lies in the padding.
+    That tap is then found once, and so is whether it lies in the padding.
     """
-    blocks, rest = divmod(matmul.sizes.k, depth * matmul.taps)
-    if rest:
-        return None
+    matmul = matmul._replace(tile=tile)
+    if not tile.is_lean or matmul.taps == 1:
+        return matmul
+    if reordered := _columns_by_tap(matmul) or _terms_by_tap(matmul):
+        return reordered
+    if tile.at_once == 1 and tile.across > TILE:  # Each column that a thread fetches takes three registers.
+        return matmul._replace(tile=tile._replace(depth=max(tile.depth // 2, THREADS // tile.rows)))
+    return matmul
+
+
+def _by_tap(variable: Node, taps: int, together: int) -> dict[Node, Node]:
+    """Turns a count through each channel's taps into one that takes so many channels together, if they divide."""
+    blocks, rest = divmod(variable.max_value + 1, together * taps)
+    if rest or taps == 1:
+        return {}
+    block, tap, channel = indices.coordinates(variable, (blocks, taps, together))
+    return {variable: indices.affine([(block, together * taps), (channel, taps), (tap, 1)])}
+
+
+def _terms_by_tap(matmul: Matmul) -> Matmul | None:
+    """The order for a convolution or its input's gradient, unless it would scatter the loads of the filters."""
     _, m, _, k = variables = matmul.sizes.variables
-    block, tap, channel = indices.coordinates(k, (blocks, matmul.taps, depth))
-    term = indices.affine([(block, depth * matmul.taps), (channel, matmul.taps), (tap, 1)])
-    left, right = (substitute(x, {k: term}) for x in matmul.operands)
+    if not (order := _by_tap(k, matmul.taps, matmul.tile.depth)):
+        return None
+    left, right = (substitute(x, order) for x in matmul.operands)
     is_scattered = min(pieces_fetched(left, x, variables) for x in (m, k) if x.max_value) > _SCATTERED
     return None if is_scattered else matmul._replace(left=left, right=right)
+
+
+def _columns_by_tap(matmul: Matmul) -> Matmul | None:
+    """The order for the filters' gradient. Its loads run along k, and its few stores may be scattered."""
+    *_, n, k = variables = matmul.sizes.variables
+    order = _by_tap(n, matmul.pixels, matmul.tile.columns)
+    if not order or matmul.sizes.k < _LONG:
+        return None
+    if pieces_fetched(matmul.right, k, variables) >= pieces_fetched(matmul.right, n, variables):
+        return None
+    stores = tuple(Store(x.target, *(substitute(node, order) for node in x[1:])) for x in matmul.stores)
+    return matmul._replace(right=substitute(matmul.right, order), stores=stores)
