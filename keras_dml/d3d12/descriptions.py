@@ -30,6 +30,7 @@ class Operator(NamedTuple):
     fields: tuple
     rebindable: bool = False  # Whether a dispatch can be given other buffers after it has been recorded.
     is_generic: bool = False  # Whether it must be a shader of DirectML's, and no meta-command of the driver's.
+    allows_half: bool = False  # Whether it may compute in float16, as tensor cores and packed arithmetic do.
 
 
 class Packed:

@@ -17,6 +17,7 @@ from keras_dml.d3d12.descriptions import Operator, Packed
 from keras_dml.d3d12.queues import Memory, Queue
 from keras_dml.d3d12.resources import Descriptors
 
+_ALLOW_HALF_PRECISION_COMPUTATION = 1
 _DISABLE_META_COMMANDS = 2
 _DESCRIPTORS_VOLATILE = 4
 TABLE_DESC = struct.Struct("@PQQI0Q")
@@ -111,6 +112,7 @@ class Compiler:
         """The slow part of making a kernel, which any thread may run. Give its result to `adopt`."""
         create = self.queue.create
         flags = _DESCRIPTORS_VOLATILE * operator.rebindable | _DISABLE_META_COMMANDS * operator.is_generic
+        flags |= _ALLOW_HALF_PRECISION_COMPUTATION * operator.allows_half
         created = create(self.dml, api.Dml.CreateOperator, Packed(operator), api.IDMLOperator)
         return lambda: create(self.dml, api.Dml.CompileOperator, created, flags, api.IDMLCompiledOperator, slow=True)
 

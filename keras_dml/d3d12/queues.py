@@ -4,13 +4,15 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_uint32, c_uint64, c_void_p, sizeof
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from keras_dml.d3d12 import Region, api, com
+
+_OPTIONS4 = 23  # D3D12_FEATURE_D3D12_OPTIONS4, whose third member tells of 16-bit types.
 
 
 class Memory(NamedTuple):
@@ -49,6 +51,12 @@ class Queue:
         self._completed = com.method(self._fence.address, api.Fence.GetCompletedValue, 0, c_uint64)
         self._execute = com.method(self.queue.address, api.CommandQueue.ExecuteCommandLists, 2, None, slow=True)
         self._signal = com.method(self.queue.address, api.CommandQueue.Signal, 2)
+
+    def has_float16(self) -> bool:
+        """Whether the adapter's shaders can compute in float16."""
+        options = (c_uint32 * 3)()
+        self.d3d.call(api.Device.CheckFeatureSupport, _OPTIONS4, options, sizeof(options))  # An old system fails it.
+        return bool(options[2])
 
     def create(self, parent: com.Object, slot: int, *args: Any, slow: bool = False) -> com.Object:
         """A new object. It is released here, once it is garbage and the work submitted until then has run.

@@ -51,11 +51,6 @@ class Tile(NamedTuple):
     # terms go by tap, and groups start in the order that fetches least.
     is_lean: bool = False
 
-    @property
-    def at_once(self) -> int:
-        """The terms that one turn of the innermost loop adds."""
-        return min(self.depth, self.unrolled * 256 // (self.rows * self.columns))
-
 
 class Target(NamedTuple):
     """The sizes that suit an adapter, by which the compiler shapes its kernels."""
@@ -66,6 +61,7 @@ class Target(NamedTuple):
     tiles: tuple[Tile, ...] = (Tile(64, 64), Tile(128, 64), Tile(128, 128))  # Those to try, smallest first.
     cached_elements: int = 1 << 16  # Fewer stay in its cache, in whatever order they are read.
     is_memory_bound: bool = False  # Whether a pass over memory costs more than a longer kernel that saves it.
+    has_vendor: bool = False  # Whether a GPU's maker wrote its driver, which may then have kernels in half precision.
 
 
 class Tracking(Protocol):

@@ -21,7 +21,7 @@ def of(facts: Facts) -> Target:
     vendor = (facts.hardware_id or _MICROSOFT)[:4]
     if vendor == _MICROSOFT:
         return LARGE
-    target = LARGE._replace(tiles=_TILES.get(vendor, LARGE.tiles), is_memory_bound=vendor in _TILES)
+    target = LARGE._replace(tiles=_TILES.get(vendor, LARGE.tiles), is_memory_bound=vendor in _TILES, has_vendor=True)
     if facts.is_integrated:
         return target._replace(threads=1 << 16, matmul_groups=96, is_memory_bound=True)
     if facts.total and facts.total < _SMALL_CARD:

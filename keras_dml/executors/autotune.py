@@ -10,8 +10,8 @@ import torch
 from keras_dml import caches, engines
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import binding, matmuls
-from keras_dml.compiler.passes.fusion.matmuls import Candidate, MatmulSite
-from keras_dml.executors import background
+from keras_dml.compiler.passes.fusion.matmuls import Candidate, Choice, MatmulSite
+from keras_dml.executors import background, half_precision
 from keras_dml.executors.background import Stage, Work
 from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
@@ -22,6 +22,7 @@ from keras_dml.runtime import queues
 
 _KIND = "choices"
 _ROUNDS = 3
+_IN_HALF = 255  # The choice of DirectML in half precision.
 _MANY = 1 << 25  # Fewer multiplications are not worth timing.
 # As shares of DirectML's time.
 _MARGIN = 0.95
@@ -58,7 +59,7 @@ class _Contest:
     theirs: Graph
     candidates: Sequence[Candidate]
     uses: int = 0
-    choice: int = 0  # A candidate's number from 1, or 0 for DirectML.
+    choice: int = 0  # A candidate's number from 1, 0 for DirectML, or `_IN_HALF`.
     shares: dict[int, float] = dataclasses.field(default_factory=dict)  # Of DirectML's time, by the candidate.
     seconds: float | None = None  # DirectML's.
     is_open: bool = True
@@ -90,7 +91,9 @@ def _is_wrong(site: MatmulSite) -> bool:
     return verdicts.way_for(site.instructions[0]) is Way.OURS
 
 
-def _choice(site: MatmulSite, contest: _Contest | None) -> Candidate | None:
+def _choice(site: MatmulSite, contest: _Contest | None) -> Choice | None:
+    if contest and contest.choice == _IN_HALF:
+        return half_precision.InHalf(site.instructions)
     if contest:
         return [None, *site.candidates][contest.choice]
     return site.candidates[0] if _is_wrong(site) else site.default
@@ -103,6 +106,7 @@ class _Autotuner:
         self._key = tuning_key(graph.device())
         self._target = graph.target()
         self._queue = queues.of(graph.device())
+        self._tries_half = self._target.has_vendor and self._queue.has_float16() and not engines.current().is_dry_run()
         self._contests: dict[str, _Contest] = {}
         self._held: CommandList | None = None  # While it lives, the next uses its memory.
 
@@ -124,7 +128,9 @@ class _Autotuner:
         contests.sort(key=lambda x: -x.uses * x.candidates[0].matmul.sizes.multiplications)
         for turn in range(_ROUNDS):
             entries = yield from self._entries([x for x in contests if x.is_open], turn)
-            yield from background.counted(Stage.TIMING, [self._time(*each) for each in entries], (turn, _ROUNDS))
+            works = [self._time(*each) for each in entries]
+            works += map(self._time_in_half, contests if turn == _ROUNDS - 1 and self._tries_half else ())
+            yield from background.counted(Stage.TIMING, works, (turn, _ROUNDS))
         for each in (x for x in contests if x.seconds is not None):
             caches.write(_KIND, each.key, bytes([each.choice]))
 
@@ -167,6 +173,19 @@ class _Autotuner:
         if share < contest.shares.get(contest.choice, _MARGIN):
             contest.choice = number
         contest.shares[number] = share
+
+    def _time_in_half(self, contest: _Contest) -> Work[None]:
+        """Choose DirectML in half precision, if that is the fastest, and accurate."""
+        given = contest.theirs.instructions
+        if not (contest.seconds and half_precision.suits(given)):
+            return
+        try:
+            seconds = yield from self._seconds(Graph([], half_precision.InHalf(given).instructions(), []))
+            is_fastest = seconds / contest.seconds < contest.shares.get(contest.choice, _MARGIN)
+            if is_fastest and (yield from half_precision.is_accurate(given)):
+                contest.choice = _IN_HALF
+        except torch.OutOfMemoryError:
+            contest.seconds = None
 
     def _cut(self, graph: Graph, wanted: float) -> tuple[Graph, float]:
         """Kernels that run about this part of their groups, but enough to keep the adapter busy, and the true part."""

@@ -74,7 +74,15 @@ class Convolution(NamedTuple):
         made = indices.affine([(group, filters), (row, 1)])
         right = self._pixel(element, image, indices.affine([(group, self.weight.shape[1]), (depth, 1)]), pixel, tap)
         stores = epilogue(self.out, [image, made, *pixel], self.bias)
-        return Matmul(sizes, element(self.weight, [made, depth, *tap]), right, stores, ALWAYS, math.prod(shapes[3][1:]), math.prod(shapes[2][1:]))
+        return Matmul(
+            sizes,
+            element(self.weight, [made, depth, *tap]),
+            right,
+            stores,
+            ALWAYS,
+            math.prod(shapes[3][1:]),
+            math.prod(shapes[2][1:]),
+        )
 
     def _transposed_as_matmul(self) -> Matmul | None:
         """An implicit GEMM in which the pixels with one remainder by the stride are a batch: they share taps."""

@@ -8,7 +8,7 @@ from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import self_test
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import models, programs
-from tests.compiler.fusion.comparing import always, check
+from tests.compiler.fusion.comparing import always, as_on, check, for_small_gpus
 from tests.compiler.fusion.test_matmuls import tiles, whole
 from tests.training import assert_close
 
@@ -45,3 +45,10 @@ def test_our_products(number, tile, dtype, device):
 
     given = (whole(device, *x, dtype=dtype) for x in [(170, 157), (157, 172), (2, 5, 13, 14), (130, 5, 3, 3)])
     assert tiles(check(products, *given, choose=always(number))) == [tile] * 2
+
+
+@pytest.mark.parametrize("vendor", ["amd", "intel"])
+def test_the_kernels_of_small_gpus(vendor, device, monkeypatch):
+    as_on(monkeypatch, vendor, cached_elements=64)
+    given = whole(device, 2, 16, 40, 40), whole(device, 170, 157)
+    assert (128, 128) in tiles(check(lambda x, a: [*for_small_gpus(x), a @ a.T], *given, choose=always(2)))

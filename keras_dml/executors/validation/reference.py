@@ -111,14 +111,17 @@ class Reference:
     def _each(self, function: Callable[[Tensor], Tensor]) -> tuple:
         return fallback.each(lambda x: function(x) if isinstance(x, Tensor) else x, self._args)
 
-    def difference(self, result: Any) -> str | None:
-        """How a call's first result is wrong, if it is. Only the places where the CPU's is in range count."""
+    def difference(self, result: Any, is_strict: bool = False) -> str | None:
+        """How a call's first result is wrong, if it is. Only the places where the CPU's is in range count.
+
+        If it `is_strict`, float16 has no more tolerance than float32.
+        """
         if self._op in MATMULS and not all(x.abs().max().item() < 1e18 for x in fallback.tensors(self._args)):
             return None  # A kernel may spread NaN to its neighbours, and a sum's order decides whether it overflows.
         try:
             found = (self._sample.of if self._sample else memory.fetch)(fallback.tensors(result)[0])
             expected = on_host(self._op, self._args, self._kwargs)[0]
-            fault = self._difference(found, expected)
+            fault = self._difference(found.float() if is_strict else found, expected)
         except errors.DeviceRemovedError:
             raise
         except (RuntimeError, IndexError, MemoryError):  # The CPU does not take these arguments, or there is no room.

@@ -9,28 +9,25 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from keras_dml import caches, engines, layout
-from keras_dml.compiler import evaluation
-from keras_dml.compiler.graph import Graph, Instruction, substitute
+from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.d3d12 import Refused
 from keras_dml.executors import background
 from keras_dml.executors.autotune import tuning_key
 from keras_dml.executors.background import Stage, Work
 from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
-from keras_dml.executors.validation import audit, crashes, meta_commands, verdicts
+from keras_dml.executors.validation import audit, crashes, made_up, meta_commands, verdicts
 from keras_dml.executors.validation.reference import MATMULS, Reference
 from keras_dml.kernels.ir.emulation import Emulator
 from keras_dml.kernels.ir.program import FusedKernel
-from keras_dml.operands import Buffer, Operand, Role
+from keras_dml.operands import Buffer
 from keras_dml.primitives import movement
 from keras_dml.tensors import buffers, constants, memory
 
 _log = logging.getLogger(__name__)
 _KIND = "trials"
-_PERIOD = 16381  # Of the made-up numbers. It is a prime, so no stride hides a wrong address.
 _MAX_BYTES = 16 << 20  # The CPU repeats all the work of an operator that is no matmul.
 _NOISY_RUNS = 4
 _FLUSHED = 1e-30  # A GPU makes zero of subnormal numbers, and so of what is computed from them.
@@ -77,69 +74,22 @@ def _kind(each: Instruction) -> Hashable:
     return (op.name, *layouts) if _bytes(each) <= _MAX_BYTES else None
 
 
-def _period(dtype: torch.dtype, size: int, seed: Sequence[int], is_signed: bool = True) -> Tensor:
-    """Whole words of numbers, to be repeated. A lone integer is zero and a lone bool true, as when checks pass."""
-    draw = np.random.default_rng(seed)
-    count = _PERIOD * max(4 // dtype.itemsize, 1)
-    if dtype.is_floating_point:
-        numbers = draw.uniform(0.25, 1.25, count) * (draw.choice([-1, 1], count) if is_signed and size > 1 else 1)
-    elif dtype is torch.int8:
-        numbers = draw.integers(-128, 128, count)
-    else:
-        numbers = draw.integers(2 if dtype is torch.bool else 8, size=count)
-    if size == 1 and not dtype.is_floating_point:
-        numbers[:] = dtype is torch.bool
-    return torch.from_numpy(numbers).to(dtype)
-
-
-def _repeating(period: Tensor, size: int, device: torch.device) -> Buffer:
-    """A buffer that repeats some numbers. A large one is filled on the adapter, from their words."""
-    if size <= 4 * len(period) or period.element_size() != 4:
-        filled = constants.send(period.repeat(-(-size // len(period)))[:size], device)
-    else:
-        filled = memory.read(constants.send(period, device), (-(-size // len(period)), len(period)), (0, 1), 0, False)
-    return Buffer(Role.STATE, period.dtype, device, size, filled)
-
-
-def _tensor(x: Operand) -> Tensor:
-    assert x.buffer.tensor is not None
-    return evaluation.view(x, x.buffer.tensor)
-
-
-def _with_numbers(each: Instruction) -> Instruction:
-    """An instruction on buffers of its own. Those that it reads hold the same numbers each time."""
-    read = {x.buffer for x in each.reads}
-
-    def own(number: int, x: Buffer) -> Buffer:
-        if x in read:
-            return _repeating(_period(x.dtype, x.size, [number]), x.size, x.device)
-        return Buffer(Role.STATE, x.dtype, x.device, x.size, buffers.empty((x.size,), x.dtype, x.device))
-
-    return each.renamed({x: own(number, x) for number, x in enumerate(each.buffers)})
-
-
-def _call(each: Instruction) -> tuple[tuple, dict[str, Tensor]]:
-    """The arguments of the engine's kernel for an instruction `_with_numbers`."""
-    assert each.primitive
-    return evaluation.kernel_arguments(each.primitive, *substitute(_tensor, (each.args, each.writes)))
-
-
 def _try_operator(each: Instruction) -> Work[None]:
     """Compare one of DirectML's operators with the CPU. At a difference, the audit judges the engine's kernel."""
     op = each.primitive and each.primitive.kernel
     assert op
-    own = _with_numbers(each)
+    own = made_up.with_numbers(each)
     made = yield from CommandList.building(Graph([], [own], []))
     made.is_profiled = False
-    if (reference := Reference.of(op, *_call(own))) is None:
+    if (reference := Reference.of(op, *made_up.arguments(own))) is None:
         return
     suspect = meta_commands.SUSPECT if op in MATMULS and meta_commands.are_allowed(made.device) else made.name
     with crashes.attempt(made.device, suspect, str(made.graph), op.name()):
         made([])
-    if engines.current().is_dry_run() or reference.difference(result := _tensor(own.writes[0])) is None:
+    if engines.current().is_dry_run() or reference.difference(result := made_up.tensor(own.writes[0])) is None:
         return
     known = verdicts.wrong_kernels(made.device)
-    eager = audit.judged(op, *_call(_with_numbers(each)))
+    eager = audit.judged(op, *made_up.arguments(made_up.with_numbers(each)))
     found, expected = (memory.fetch(x).double().numpy() for x in (result, eager))
     tolerance = 30 * _TOLERANCES.get(result.dtype, 0)
     if verdicts.wrong_kernels(made.device) is not known or not _is_close(found, expected, tolerance):
@@ -174,7 +124,7 @@ class _ShaderTrial:
         self._originals = [x.buffer for x in (*each.args[0], *each.writes)]
         self._sizes = [-(-size // 4) for _, size in each.op.spans]  # In words.
         for is_signed in (True, False):  # Roots and logarithms of negative numbers would show nothing.
-            periods = (_period(x.dtype, x.size, [seed, at], is_signed) for at, x in enumerate(self._originals))
+            periods = (made_up.period(x.dtype, x.size, [seed, at], is_signed) for at, x in enumerate(self._originals))
             self._periods = [x.view(torch.int32) for x in periods]
             self._stores = self._emulated(None)
             self._expected = [self._numbers(view, values) for view, _, values in self._stores]
@@ -200,17 +150,17 @@ class _ShaderTrial:
         """Some of what the kernel has stored."""
         dtype = self._stored_as(view)
         words, parts = np.divmod(places, 4 // dtype.itemsize)
-        if buffer.size <= _PERIOD:
-            found = memory.fetch(_tensor(buffer.flat)).numpy()[words]
+        if buffer.size <= made_up.PERIOD:
+            found = memory.fetch(made_up.tensor(buffer.flat)).numpy()[words]
         else:
             chosen = constants.send(torch.from_numpy(words).int(), buffer.device)
             out = buffers.empty(words.shape, buffer.dtype, buffer.device)
-            found = memory.fetch(movement.index_select(_tensor(buffer.flat), 0, chosen, out=out)).numpy()
+            found = memory.fetch(movement.index_select(made_up.tensor(buffer.flat), 0, chosen, out=out)).numpy()
         return self._numbers(view, found.view(dtype).reshape(len(words), -1)[np.arange(len(words)), parts])
 
     def passes(self) -> bool:
         device = self._originals[0].device
-        views = [_repeating(*each, device) for each in zip(self._periods, self._sizes, strict=True)]
+        views = [made_up.repeating(*each, device) for each in zip(self._periods, self._sizes, strict=True)]
         count = len(self._program.inputs)
         written = [x.flat for x in views[count:]]
         kernel = FusedKernel(self._program, tuple((0, 4 * size) for size in self._sizes))

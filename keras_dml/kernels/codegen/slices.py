@@ -53,7 +53,7 @@ class Side:
             self._part_terms()
             self._part_places()
         turns = range(elements // both)
-        is_one_term = tile.is_lean and (along == 2 or self._wants_one_term())
+        is_one_term = tile.is_lean and (along == 2 or self._wants_one_term(matmul.at_once == 1))
         shares, step = (self._of_one_term if is_one_term else self._spread)(along == 2, turns)
         starts = {x: x if self._given else block * (self.length // self._wide) + x for x, _ in shares}
         self._shares = [(starts[place], depth) for place, depth in shares]
@@ -106,15 +106,15 @@ class Side:
             place = indices.affine([(block, length), (self._variables[1], 1)])
             self._operands = [expressions.substitute(x, {whole: place}) for x in self._operands]
 
-    def _wants_one_term(self) -> bool:
+    def _wants_one_term(self, is_tight: bool) -> bool:
         """Whether a thread should take one term of several places, and not several terms of one.
 
-        It then divides once to find its terms, or else it needs fewer registers, if the tile is short of those.
+        It then divides once to find its terms, or else it needs fewer registers, if those are tight.
         """
         divisions = [x for x in walk(self._operands) if x.op is Op.DIV_MOD]
         if any(depends_on(x, "k") and depends_on(x, "d") for x in divisions):
             return True
-        return self._tile.at_once == 1 and not any(depends_on(x, "m") or depends_on(x, "n") for x in divisions)
+        return is_tight and not any(depends_on(x, "m") or depends_on(x, "n") for x in divisions)
 
     def _slot(self, place: Place) -> Place:
         lane = place // self.width % self._lanes

@@ -64,7 +64,7 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
 def _totals(shader: Shader, sides: Sequence[Side], matmul: Matmul, writer: Writer) -> list[Scalar]:
     tile = matmul.tile
     count = sides[0].count * sides[1].count
-    at_once = tile.at_once
+    at_once = matmul.at_once
     hoister = Hoister(writer)
 
     def fetch(number: Scalar) -> list[Share]:

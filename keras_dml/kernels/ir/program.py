@@ -174,6 +174,11 @@ class Matmul(NamedTuple):
         return -(-self.sizes.m // self.tile.rows), -(-self.sizes.n // self.tile.columns)
 
     @property
+    def at_once(self) -> int:
+        """The terms that one turn of its innermost loop adds. It is 1 for a tile that is short of registers."""
+        return min(self.tile.depth, self.tile.unrolled * THREADS // (self.tile.rows * self.tile.columns))
+
+    @property
     def goes_across(self) -> bool:
         """Whether groups start row by row of tiles. They then fetch the right operand again, and not the left."""
         return self.tile.is_lean and self.sizes.m > self.sizes.n

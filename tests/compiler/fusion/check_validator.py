@@ -22,7 +22,7 @@ from keras_dml.kernels.ir.program import FusedKernel, Loop
 from keras_dml.ops import quantized
 from tests.compiler.command_list.test_operators import CASES, numbers
 from tests.compiler.fusion import programs
-from tests.compiler.fusion.comparing import always
+from tests.compiler.fusion.comparing import always, as_on, for_small_gpus
 
 VALIDATOR = com.guid("a6e82bd2-1fd7-4826-9811-2857e797f49a")
 UTILITIES = com.guid("4605c4cb-2019-492a-ada4-65f20bb7d67f")
@@ -72,6 +72,10 @@ def sample(device):
         attempt = record(lambda given, function=function: list(function(*given)), inputs, [])
         attempt.finish(collect)
     self_test._probe(device, collect)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        as_on(monkeypatch, "intel", cached_elements=64)
+        inputs = [torch.ones(2, 16, 40, 40).to(device), torch.ones(170, 157).to(device)]
+        record(lambda given: [*for_small_gpus(given[0]), given[1] @ given[1].T], inputs, []).finish(collect)
     return list(found)
 
 
@@ -79,7 +83,9 @@ def test_the_sample_is_wide(sample):
     loops = [loop for program in sample for loop in program.loops]
     assert len(sample) > 150 and {node.op for loop in loops for node in loop.nodes} >= FORMULAS.keys()
     assert {loop.tile[:2] for loop in loops if not isinstance(loop, Loop)} >= {(16, 16), (128, 128)}
+    assert any(loop.at_once == 1 for loop in loops if not isinstance(loop, Loop))
     loops = [loop for loop in loops if isinstance(loop, Loop)]
+    assert any(loop.term_stores for loop in loops)
     assert any(loop.row for loop in loops) and {loop.plan.adjacent for loop in loops if loop.plan} == {False, True}
     assert any(program.loops[1:] for program in sample) and max(len(x.inputs + x.outputs) for x in sample) > 8
 

@@ -9,6 +9,7 @@ from keras_dml.engines import targets
 from keras_dml.executors import background
 from keras_dml.executors.tiers import FUSED_LIST
 from keras_dml.executors.validation import trial
+from keras_dml.ops.normalization import moments
 
 
 def always(number):
@@ -26,6 +27,12 @@ def as_on(monkeypatch, vendor, **sizes):
     """Compile as for an integrated GPU of this maker's."""
     target = targets.of(Facts({"amd": "1002:15DD", "intel": "8086:9A49"}[vendor], is_integrated=True))
     use_target(monkeypatch, **target._asdict() | sizes)
+
+
+def for_small_gpus(x):
+    """Work on (2, 16, 40, 40) that has their own kernels: lean tiles, a variance, and a sum that stores its terms."""
+    y = torch.conv2d(x, x[0, :, :16, :9].reshape(16, 16, 3, 3), padding=1)
+    return [y, *moments(x, 1), z := x.relu() + 1, z.sum((0, 2, 3))]
 
 
 def fused(function, inputs, choose=None, is_tried=False):

@@ -8,8 +8,7 @@ from torch.nn import functional as F
 
 from keras_dml.compiler.record.recording import record
 from keras_dml.executors.tiers import FUSED_LIST
-from keras_dml.kernels.codegen.loops import generate
-from keras_dml.kernels.dxil.builder import Scalar
+from keras_dml.kernels.ir.nodes import Op, walk
 from keras_dml.primitives import linear
 from tests.compiler.fusion.comparing import always, as_on, assert_within_rounding, check, names
 from tests.compiler.fusion.test_matmuls import tiles, whole
@@ -37,6 +36,13 @@ def with_weight(function, x, weight, number):
     return recording
 
 
+def padding_changes_every(recording, name):
+    """For how many steps of a variable the one matmul's tests of the padding stay the same."""
+    (kernel,) = (x for x in recording.executable.graph.instructions if x.name == "fused matmul")
+    tests = [x for x in kernel.op.program.loops[0].nodes if x.op is Op.INSIDE]
+    return min(x.params[0] for x in walk(tests) if x.op is Op.DIV_MOD and x.args[0].source == name)
+
+
 @pytest.mark.parametrize(("vendor", "dtype"), [("amd", torch.float16), ("intel", torch.float32)])
 def test_a_thin_matmul_gets_a_long_tile_and_groups_go_either_way(vendor, dtype, device, monkeypatch):
     as_on(monkeypatch, vendor)
@@ -50,20 +56,23 @@ def test_a_thin_matmul_gets_a_long_tile_and_groups_go_either_way(vendor, dtype, 
     assert tiles(recording) == [(128, 128), (256, 64), (64, 256)]
 
 
-@pytest.mark.parametrize("vendor", VENDORS)
-def test_a_convolution_loads_keras_filters_and_divides_once_for_a_slice(vendor, device, monkeypatch):
-    def divisions():
-        recording = with_weight(lambda x, weight: [F.conv2d(x, weight.permute(3, 2, 0, 1), padding=1)], x, weight, 2)
-        found, op = [], Scalar.op
-        with monkeypatch.context() as patch:
-            patch.setattr(Scalar, "op", lambda *args: found.append(args[1:] in [("udiv", 9), ("udiv", 3)]) or op(*args))
-            generate(recording.executable.graph.instructions[-1].op.program)
-        return names(recording), sum(found)
-
+@pytest.mark.parametrize(("vendor", "depth"), [("amd", 16), ("intel", 8)])
+def test_a_convolution_loads_keras_filters_and_has_one_tap_in_a_slice(vendor, depth, device, monkeypatch):
+    as_on(monkeypatch, vendor)
     x, weight = whole(device, 2, 32, 9, 11), whole(device, 3, 3, 32, 70)
     x[0, 0, 0, 0], x[1, 31, 8, 4] = torch.nan, torch.inf
-    as_on(monkeypatch, vendor)
-    assert divisions() == (["fused matmul"], 4)  # Two for the first slice, and two in the loop.
+    recording = with_weight(lambda x, weight: [F.conv2d(x, weight.permute(3, 2, 0, 1), padding=1)], x, weight, 2)
+    assert names(recording) == ["fused matmul"] and padding_changes_every(recording, "k") == depth
+
+
+def test_a_tile_of_the_filters_gradient_has_one_tap(device, monkeypatch):
+    def function(x, grad):
+        return [torch.nn.grad.conv2d_weight(x, (16, 64, 3, 3), grad, padding=1)]
+
+    as_on(monkeypatch, "intel")
+    x = whole(device, 2, 64, 15, 18)
+    x[1, 63, 14, 17] = torch.nan
+    assert padding_changes_every(check(function, x, whole(device, 2, 16, 15, 18), choose=always(0)), "n") == 64
 
 
 def test_filters_that_change_after_their_copy_are_not_loaded(device, monkeypatch):
@@ -90,7 +99,7 @@ def test_random_convolutions_and_their_gradients(vendor, first, device, monkeypa
         inputs, outputs = (rng.choice([3, 16, 24, 48, 64, 80]) for _ in range(2))
         dtype = rng.choice([torch.float32, torch.float32, torch.float16])
         geometry = stride, padding, [dilation] * 2, transposed, [0, 0], groups
-        x = whole(device, rng.randint(1, 4), inputs * groups, rng.randint(7, 14), rng.randint(7, 14), dtype=dtype)
+        x = whole(device, rng.randint(1, 4), inputs * groups, rng.randint(7, 20), rng.randint(7, 20), dtype=dtype)
         shape = (outputs, inputs * groups) if transposed else (inputs, outputs * groups)
         weight = whole(device, *size, *shape, dtype=dtype)
         recording = with_weight(lambda x, w, geometry=geometry: convolved(x, w, *geometry), x, weight, rng.randrange(3))

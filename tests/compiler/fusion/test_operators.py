@@ -35,7 +35,8 @@ def test_those_cases_reach_every_fused_lowering(device):
     graphs = [record(lambda given, case=case: list(case(given[0])), [x], []).graph for case in CASES.values()]
     instructions = [each for graph in graphs for each in decompose(expand_unfusable(graph)).instructions]
     lowered = {each.name for each in instructions if lowerings.as_expressions(each)}
-    assert lowered == {name for name, primitive in BY_NAME.items() if primitive.fused} - {"store_slice"}  # A pass's.
+    elsewhere = {"store_slice", "variance"}  # A pass makes the first. Only a small GPU fuses the second.
+    assert lowered == {name for name, primitive in BY_NAME.items() if primitive.fused} - elsewhere
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -3,7 +3,7 @@
 import bisect
 import collections
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import binding, lowerings, matvec, split_k, tiles
@@ -17,6 +17,12 @@ from keras_dml.operands import Buffer, Operand, Role
 from keras_dml.primitives.lowering import load
 
 _MAX_EPILOGUE = 40  # In nodes. They are repeated for each of a thread's results.
+
+
+class Choice(Protocol):
+    """What takes the place of a matmul and its epilogue."""
+
+    def instructions(self) -> list[Instruction]: ...
 
 
 class Candidate(NamedTuple):
@@ -45,7 +51,7 @@ class MatmulSite(NamedTuple):
         return middle if middle.is_matvec or needs_shader(self.instructions[0]) else None
 
 
-Choose = Callable[[MatmulSite], Candidate | None]  # None keeps DirectML's kernel.
+Choose = Callable[[MatmulSite], Choice | None]  # None keeps DirectML's kernel.
 
 
 def needs_shader(each: Instruction) -> bool:

@@ -35,7 +35,7 @@ def tiled(matmul: Matmul, tile: Tile) -> Matmul:
         return matmul
     if reordered := _columns_by_tap(matmul) or _terms_by_tap(matmul):
         return reordered
-    if tile.at_once == 1 and tile.across > TILE:  # Each column that a thread fetches takes three registers.
+    if matmul.at_once == 1 and tile.across > TILE:  # Each column that a thread fetches takes three registers.
         return matmul._replace(tile=tile._replace(depth=max(tile.depth // 2, THREADS // tile.rows)))
     return matmul
 
