@@ -27,6 +27,7 @@ from keras_dml.compiler.passes import eliminate_dead_code
 from keras_dml.compiler.passes.fusion import binding
 from keras_dml.compiler.passes.fusion.matmuls import Candidate, MatmulSite
 from keras_dml.engines import targets
+from keras_dml.engines.base import Target
 from keras_dml.executors import autotune, plan_cache, tiered
 from keras_dml.executors.tiers import FUSED_LIST
 from keras_dml.kernels.ir.program import FusedKernel
@@ -66,9 +67,8 @@ def _seconds(each: Instruction, gpu: Gpu) -> float:
     return max(roofline.limits(each, gpu).values())
 
 
-def lower(graph: Graph, gpu: Gpu) -> Step:
+def lower(graph: Graph, gpu: Gpu, target: Target) -> Step:
     """Fuse a step as on a GPU, with the model in place of autotuning."""
-    target = targets.of(gpu.facts)
     chosen: list[tuple[Candidate, list[Instruction]]] = []
     offered: list[Instruction] = []
 
@@ -153,6 +153,7 @@ def main() -> None:
     parser.add_argument("--policy", default="float32", help="Keras's dtype policy")
     parser.add_argument("--size", choices=models.SIZES, default="full")
     parser.add_argument("--kernels", action="store_true", help="print a line for each, the slowest first")
+    parser.add_argument("--large", action="store_true", help="use a large GPU's target, and not each one's own")
     options = parser.parse_args()
     if not (drivers.HOME / "inspect").exists():
         raise SystemExit("Run benchmarks/small_gpus/install first.")
@@ -165,7 +166,9 @@ def main() -> None:
     for model in options.models:
         graph = record(model, options.size)
         for name in options.gpus:
-            report(f"{model} on {name}", lower(graph, GPUS[name]), GPUS[name], options.kernels)
+            gpu = GPUS[name]
+            step = lower(graph, gpu, targets.LARGE if options.large else targets.of(gpu.facts))
+            report(f"{model} on {name}", step, gpu, options.kernels)
 
 
 if __name__ == "__main__":

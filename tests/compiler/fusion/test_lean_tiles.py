@@ -32,7 +32,8 @@ def with_weight(function, x, weight, number):
     """The recording of a function whose second argument is state, once it has given eager's results."""
     attempt = record(lambda given: list(function(*given, weight)), [x.flip(0)], [weight])
     recording = attempt.finish(FUSED_LIST.choosing(always(number)).build)
-    assert_within_rounding(recording([x]), function(x, weight))
+    expected = function(x, weight.clone())
+    assert_within_rounding(recording([x]), expected)
     return recording
 
 
@@ -78,10 +79,8 @@ def test_a_tile_of_the_filters_gradient_has_one_tap(device, monkeypatch):
 def test_filters_that_change_after_their_copy_are_not_loaded(device, monkeypatch):
     def function(x, weight):
         copy = weight.permute(3, 2, 0, 1).contiguous()
-        weight.neg_()
-        y = F.conv2d(x * weight.cumsum(0)[0, 0, 0, 1], copy)
-        weight.neg_()
-        return [y]
+        weight.add_(1)
+        return [F.conv2d(x * weight[0, 0, 0, 1], copy)]
 
     as_on(monkeypatch, "amd")
     assert tiles(with_weight(function, whole(device, 1, 16, 5, 5), whole(device, 3, 3, 16, 20), 0))
