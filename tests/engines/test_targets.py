@@ -2,7 +2,6 @@
 
 import pytest
 
-from keras_dml import software
 from keras_dml.d3d12.dxcore import Facts
 from keras_dml.engines import targets
 from keras_dml.runtime import queues
@@ -26,9 +25,8 @@ def test_fewer_groups_fill_a_smaller_gpu():
     assert large.threads > small.threads > integrated.threads
 
 
+@pytest.mark.usefixtures("counters")  # Only the software adapter can take another maker's name.
 def test_the_engine_asks_the_adapter(run_python, device):
-    if not software.is_loaded():
-        pytest.skip("needs the software adapter")
     code = """
         import keras_dml
         device = keras_dml.current_device()
