@@ -26,7 +26,7 @@ _DEEPEST = 0.04  # No recomputation leaves a smaller share of the peak.
 _SAFETY = 1.06  # Another limit gives other gaps in the arena.
 # An unfused step keeps more than a fused one, and the compiler's trials run beside it. That would set a run's peak,
 # so a large one is cut to one of these shares, if that adds little work.
-_LARGE = 256 << 20
+_LARGE = 1 << 30
 _LEAN = 0.55, 0.75
 _CHEAP = 0.08
 

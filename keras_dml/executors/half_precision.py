@@ -27,7 +27,7 @@ def _twin(primitive: Primitive) -> Primitive:
         call = primitive.directml(*given)
         return call._replace(operator=call.operator._replace(allows_half=True))
 
-    return Primitive(f"{primitive.name}_in_half", directml=in_directml)
+    return Primitive(f"{primitive.name}_in_half", directml=in_directml, has_meta_command=True)
 
 
 _TWINS: dict[object, Primitive] = {x: _twin(x) for x in (linear.mm, convolutions.convolution)}

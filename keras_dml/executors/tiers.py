@@ -12,6 +12,7 @@ from keras_dml.compiler.graph import Graph
 from keras_dml.compiler.passes import (
     SIMPLIFY,
     Pass,
+    absorb_producers,
     batch_kernels,
     decompose,
     expand,
@@ -79,7 +80,7 @@ FUSED_LIST = Tier(
     "fused list",
     (expand_unfusable, *SIMPLIFY, merge_aliases, update_in_place),
     CommandList,
-    fusion=(decompose, fuse, autotune, expand, inline_prologues, batch_kernels),
+    fusion=(decompose, fuse, autotune, expand, inline_prologues, absorb_producers, batch_kernels),
 )
 COMMAND_LIST = Tier("command list", (expand, *SIMPLIFY, own_kernels), CommandList)
 PYTHON = Tier("python", (expand, *SIMPLIFY), Interpreter)

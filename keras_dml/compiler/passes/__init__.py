@@ -1,6 +1,7 @@
 """The passes. Each is a function from a graph to a new graph that computes the same, and changes no argument.
 
-`executors.tiers` puts them in order. Its `autotune`, which needs an adapter to time on, is the only one not here.
+`executors.tiers` puts them in order. Its `autotune`, which needs an adapter to time on, is not here. `recomputation` comes
+last, once `executors.fitting` knows how much memory is free.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from keras_dml.compiler.passes.fusion.decompositions import decompose
 from keras_dml.compiler.passes.fusion.horizontal import batch_kernels
 from keras_dml.compiler.passes.fusion.inlining import fuse
 from keras_dml.compiler.passes.fusion.matmuls import own_kernels
+from keras_dml.compiler.passes.fusion.producers import absorb_producers
 from keras_dml.compiler.passes.fusion.prologues import inline_prologues
 from keras_dml.compiler.passes.in_place import update_in_place
 from keras_dml.compiler.passes.overlap import send_early
@@ -26,6 +28,7 @@ from keras_dml.compiler.passes.simplify import (
 __all__ = [
     "SIMPLIFY",
     "Pass",
+    "absorb_producers",
     "batch_kernels",
     "decompose",
     "eliminate_dead_code",

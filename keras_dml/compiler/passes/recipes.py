@@ -109,6 +109,6 @@ def _work(each: Instruction) -> float:
     multiplications = 0
     if isinstance(each.op, FusedKernel):
         multiplications = each.op.multiplications
-    elif (op := each.primitive) and op.matmul and op.directml:
+    elif (op := each.primitive) and op.has_meta_command and op.directml:  # Each matmul has.
         multiplications = op.directml(*each.args, *each.writes).multiplications
     return _DISPATCH + sum(x.bytes for x in each.buffers) + _MULTIPLICATION * multiplications

@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Sequence
 
 from keras_dml.compiler.graph import Graph, Instruction
-from keras_dml.compiler.passes.fusion import binding, grouping, producers, reductions
+from keras_dml.compiler.passes.fusion import binding, grouping, reductions
 from keras_dml.kernels.ir.program import FusionGroup
 from keras_dml.operands import Buffer, Role
 from keras_dml.primitives.lowering import FEW_TERMS
@@ -24,7 +24,6 @@ _MAX_EARLY_BYTES = 64 << 20
 
 def batch_kernels(graph: Graph) -> Graph:
     """Make kernels of the loops, with several in one where they can share it."""
-    graph = producers.absorb_producers(graph)
     order = _Order(graph.instructions)
     for at in range(len(graph.instructions)):
         order.run(at)
