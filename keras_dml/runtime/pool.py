@@ -66,12 +66,13 @@ def count(size: int, device: torch.device) -> None:
 def not_hoarding(work: Iterable[Pause], device: torch.device) -> Iterator[Pause]:
     """Do some work whose large buffers are of no use afterwards, and give them back at its pauses."""
 
-    def reserved() -> int:
-        return usage.measure(device.index or 0)["reserved"] or 0
+    def unused() -> int:
+        stats = usage.measure(device.index or 0)
+        return (stats["reserved"] or 0) - (stats["allocated"] or 0)
 
-    before = reserved()
+    least = 0
     for pause in work:
-        if reserved() > before + _HOARD:
+        if unused() > least + _HOARD:
             drain(device)
-            before = reserved()
+            least = unused()
         yield pause
