@@ -1,7 +1,7 @@
 """The passes. Each is a function from a graph to a new graph that computes the same, and changes no argument.
 
-`executors.tiers` puts them in order. Its `autotune`, which needs an adapter to time on, is not here. `recomputation` comes
-last, once `executors.fitting` knows how much memory is free.
+`executors.tiers` puts them in order. Its `autotune`, which needs an adapter to time on, is not here. `recomputation`
+comes last, once `executors.fitting` knows how much memory is free.
 """
 
 from collections.abc import Callable
