@@ -40,7 +40,8 @@ def main(command: list[str]) -> None:
         build.check_platform()
         adapter = build.prepare(cuda_engine())
         path = os.pathsep.join(filter(None, [str(adapter.folder), os.environ.get("LD_LIBRARY_PATH")]))
-        os.execvpe(command[0], command, {**os.environ, **adapter.environment, "LD_LIBRARY_PATH": path})
+        maker = {"SOFTDML_VENDOR": str(0x10DE)}  # Only a GPU that names its maker is offered float16 arithmetic.
+        os.execvpe(command[0], command, {**maker, **os.environ, **adapter.environment, "LD_LIBRARY_PATH": path})
     except (RuntimeError, OSError) as error:
         sys.exit(f"cannot run {command[0]}: {error}")
 

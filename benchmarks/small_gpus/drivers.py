@@ -6,10 +6,11 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+import glsl
 from gpus import Gpu
 
 from keras_dml.kernels.codegen.loops import generate
-from keras_dml.kernels.ir.program import Program
+from keras_dml.kernels.ir.program import Matmul, Program
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "keras-dml-ci" / "small-gpus"
 _ROOT = HOME / "root"
@@ -29,9 +30,7 @@ def listing(program: Program, digest: bytes, gpu: Gpu) -> str:
     source = HOME / "shaders" / f"{digest.hex()[:16]}.spv"
     if not source.exists():
         source.parent.mkdir(exist_ok=True)
-        options = "--buffer-uav=storage-buffer", "-x", "dxbc-dxil", "-b", "spirv-binary"
-        code = _run([*_LOADER, _ROOT / "usr/bin/vkd3d-compiler", *options], generate(program).finish(), {})
-        source.write_bytes(_with_push_constants(code))
+        _translate(program, source)
     if not (kept := source.with_suffix(f".{gpu.chip}")).exists():
         driver = "intel" if gpu.is_intel else "radeon"
         shim = HOME / "no_intel.so" if gpu.is_intel else _LIBRARIES / "libamdgpu_noop_drm_shim.so"
@@ -43,10 +42,21 @@ def listing(program: Program, digest: bytes, gpu: Gpu) -> str:
     return kept.read_text()
 
 
+def _translate(program: Program, spirv: Path) -> None:
+    shader = generate(program)
+    if any(isinstance(x, Matmul) and x.packed for x in program.loops):
+        options = "--stdin", "-S", "comp", "--target-env", "vulkan1.2", "-o", spirv
+        _run([*_LOADER, _ROOT / "usr/bin/glslang", *options], glsl.source(shader).encode(), {})
+    else:
+        options = "--buffer-uav=storage-buffer", "-x", "dxbc-dxil", "-b", "spirv-binary"
+        code = _run([*_LOADER, _ROOT / "usr/bin/vkd3d-compiler", *options], shader.finish(), {})
+        spirv.write_bytes(_with_push_constants(code))
+
+
 def _run(command: list, given: bytes, environment: dict[str, str]) -> bytes:
     done = subprocess.run(command, input=given, env=environment, capture_output=True)
     if done.returncode:
-        raise RuntimeError(f"A compiler ended with status {done.returncode}: {done.stderr.decode()}")
+        raise RuntimeError(f"A compiler ended with status {done.returncode}: {(done.stderr or done.stdout).decode()}")
     return done.stdout
 
 

@@ -75,18 +75,21 @@ def _weigh(turns: Sequence[int], loops: Sequence[range], weights: list[float]) -
 def _weigh_matmul(matmul: Matmul, code: Sequence[Mapping], loops: Sequence[range], weights: list[float]) -> Counts:
     """Give each loop its turns, by what it holds, as a driver may have unrolled some. The result is for one slice."""
     tile = matmul.tile
-    slices = next((x for x in loops if _added(code, weights, x)["barriers"]), range(0))
+    with_barriers = sorted((x for x in loops if _added(code, weights, x)["barriers"]), key=lambda x: x.start)
+    slices, *redone = with_barriers or [range(0)]
+    for where in redone:  # That is the loop in float32 of a packed matmul, which is taken not to overflow.
+        _repeat(weights, where, 0)
     sums = tile.rows * tile.columns // THREADS * tile.depth
     for where in (x for x in loops if x is not slices):
         own = _added(code, weights, where)
         if own["stores"]:
             _repeat(weights, where, tile.rows * tile.across // THREADS)
-        else:  # It does those of a slice's multiply-adds that have not been peeled off before it.
+        elif own["sums"]:  # It does those of a slice's multiply-adds that have not been peeled off before it.
             before = range(slices.start if where.start in slices else slices.stop, where.start)
             peeled = _added(code, weights, before)["sums"] // own["sums"]
             _repeat(weights, where, max(sums / own["sums"] - peeled, 0))
     found = _added(code, weights, slices)
-    _repeat(weights, slices, -(-matmul.sizes.k // tile.depth) - 1)
+    _repeat(weights, slices, -(-matmul.sizes.k // tile.depth) - (not matmul.packed))
     return found
 
 
@@ -117,10 +120,10 @@ def _parse(text: str, gpu: Gpu, width: int) -> tuple[list[Mapping[str, float]], 
 def _amd(line: str) -> Mapping[str, float]:
     name = line.split()[0]
     if name.startswith("v_"):
-        is_sum = bool(re.match(r"v_(mac|mad|fma|fmac)(_mix)?_f32", name))
-        return {"slots": 4 if _SLOW.match(name) else 1, "sums": is_sum, "divisions": "mul_hi" in name}
-    if found := re.match(r"ds_(?:read|write|load|store)(2|_2addr)?\w*_b(\d+)", name):
-        return {"shared": int(found[2]) // 8 * (2 if found[1] else 1)}
+        sums = bool(re.match(r"v_(pk_)?(mac|mad|fma|fmac)(_mix|_legacy)?_f(16|32)", name)) * (1 + ("_pk_" in name))
+        return {"slots": 4 if _SLOW.match(name) else 1, "sums": sums, "divisions": "mul_hi" in name}
+    if found := re.match(r"ds_(?:read|write|load|store)(2|_2addr)?\w*_[bu](\d+)", name):
+        return {"shared": max(int(found[2]) // 8, 4) * (2 if found[1] else 1)}
     if found := re.match(r"buffer_(load|store)_", name):
         return {f"{found[1]}s": 1}
     return {"barriers": name == "s_barrier", "spills": name.startswith("scratch_")}
@@ -132,8 +135,9 @@ def _intel(line: str, width: int) -> Mapping[str, float]:
     name = found[1]
     share = max(int(found[2]), 8) / width
     if not name.startswith("send"):
-        is_sum = name == "mad" and ":f" in line
-        slots = share * (4 if name.startswith("math") else 1)
+        is_sum = name == "mad" and (":f" in line or ":hf" in line)
+        is_packed = int(found[2]) > 8 and set(re.findall(r":(\w+)", line)) == {"hf"} and "<2>" not in line
+        slots = share * (4 if name.startswith("math") else 0.5 if is_packed else 1)
         return {"slots": slots, "sums": share * is_sum, "divisions": name == "mach"}
     if not (message := re.search(r"typed_(read|write):(\w+)", line)):
         return {"barriers": "barrier" in line, "spills": "scratch" in line or "block" in line}

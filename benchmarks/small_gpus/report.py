@@ -75,7 +75,7 @@ def lower(graph: Graph, gpu: Gpu, target: Target) -> Step:
     def choose(site: MatmulSite) -> Candidate | None:
         if autotune.is_small(site):
             return site.default
-        offers = [(x, binding.kernels(x.instructions(), target)) for x in site.candidates]
+        offers = [(x, binding.kernels(x.instructions(), target)) for x in (*site.candidates, site.packed) if x]
         offered.extend(kernels[0] for _, kernels in offers)
         chosen.append(min(offers, key=lambda offer: sum(_seconds(x, gpu) for x in offer[1])))
         return chosen[-1][0]

@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, TypeVar
 
+from keras_dml.kernels.ir.tile import Tile
+
 if TYPE_CHECKING:
     import torch
 
@@ -40,19 +42,6 @@ class MemoryStats(TypedDict):
     total: int | None
 
 
-class Tile(NamedTuple):
-    """How a group of 256 threads makes its part of a matmul. All its numbers are powers of two."""
-
-    rows: int
-    columns: int
-    depth: int = 16  # The terms of one slice of the operands, in shared memory.
-    unrolled: int = 256  # The multiply-adds in the innermost loop. More take more registers.
-    across: int = 16  # The threads that share a row.
-    # Whether it spares arithmetic and memory what it can: addresses are worked out ahead of the loop, a convolution's
-    # terms go by tap, and groups start in the order that fetches least.
-    is_lean: bool = False
-
-
 class Target(NamedTuple):
     """The sizes that suit an adapter, by which the compiler shapes its kernels."""
 
@@ -60,6 +49,7 @@ class Target(NamedTuple):
     threads: int = 1 << 18  # So many fill it.
     matmul_groups: int = 512  # So many tiles of a matmul fill it. One with fewer is split along k.
     tiles: tuple[Tile, ...] = (Tile(64, 64), Tile(128, 64), Tile(128, 128))  # Those to try, smallest first.
+    packed_tile: Tile = Tile(128, 64, is_lean=True)  # That of a matmul in float16 arithmetic.
     cached_elements: int = 1 << 16  # Fewer stay in its cache, in whatever order they are read.
     is_memory_bound: bool = False  # Whether a pass over memory costs more than a longer kernel that saves it.
     has_vendor: bool = False  # Whether a GPU's maker wrote its driver, which may then have kernels in half precision.

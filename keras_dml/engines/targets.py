@@ -1,7 +1,8 @@
 """Chooses an adapter's `Target` from what the system says of it. docs/development/small-gpus.md has the reasons."""
 
 from keras_dml.d3d12.dxcore import Facts
-from keras_dml.engines.base import Target, Tile
+from keras_dml.engines.base import Target
+from keras_dml.kernels.ir.tile import Tile
 
 # DirectML counts a tensor's elements in 32 bits, and both engines a buffer's bytes.
 LARGE = Target(max_buffer_bytes=(1 << 32) - 256)
@@ -22,6 +23,8 @@ def of(facts: Facts) -> Target:
     if vendor == _MICROSOFT:
         return LARGE
     target = LARGE._replace(tiles=_TILES.get(vendor, LARGE.tiles), is_memory_bound=vendor in _TILES, has_vendor=True)
+    if vendor == _INTEL:  # It is twice as fast in float16 only with 16 threads to a wave, which halves their registers.
+        target = target._replace(packed_tile=target.tiles[0])
     if facts.is_integrated:
         return target._replace(threads=1 << 16, matmul_groups=96, is_memory_bound=True)
     if facts.total and facts.total < _SMALL_CARD:

@@ -1,6 +1,7 @@
 """Chooses between DirectML's matmul and ours by timing both on the adapter. A driver may have far better kernels."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -11,18 +12,23 @@ from keras_dml import caches, engines
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import binding, matmuls
 from keras_dml.compiler.passes.fusion.matmuls import Candidate, Choice, MatmulSite
+from keras_dml.d3d12 import Refused
+from keras_dml.d3d12.com import ComError
 from keras_dml.executors import background, half_precision
 from keras_dml.executors.background import Stage, Work
 from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
-from keras_dml.executors.validation import crashes, meta_commands, verdicts
+from keras_dml.executors.validation import crashes, shader_trial, verdicts
+from keras_dml.executors.validation.conditions import tuning_key
 from keras_dml.executors.validation.verdicts import Way
 from keras_dml.kernels.ir.program import MAX_GROUPS, FusedKernel, Program
 from keras_dml.runtime import queues
 
 _KIND = "choices"
 _ROUNDS = 3
-_IN_HALF = 255  # The choice of DirectML in half precision.
+# The choices that compute in float16: DirectML's kernel, and ours.
+_IN_HALF = 255
+_PACKED = 254
 _MANY = 1 << 25  # Fewer multiplications are not worth timing.
 # As shares of DirectML's time.
 _MARGIN = 0.95
@@ -31,13 +37,6 @@ _WORTH_A_SHADER = 0.05  # The share of all matmuls' time for which another tile 
 # In seconds. Where DirectML takes longer, only a part of ours is timed: it may be many times slower, and Windows resets
 # a GPU that is busy for two.
 _LONGEST = 0.1
-
-
-def tuning_key(device: torch.device) -> tuple:
-    """What a timing or a check holds for."""
-    engine = engines.current()
-    faults = verdicts.wrong_kernels(device), meta_commands.are_allowed(device)
-    return verdicts.device_key(device), *faults, engine.target(device), engine.is_dry_run()
 
 
 def autotune(graph: Graph) -> Work[Graph]:
@@ -58,8 +57,9 @@ class _Contest:
     key: tuple
     theirs: Graph
     candidates: Sequence[Candidate]
+    packed: Candidate | None
     uses: int = 0
-    choice: int = 0  # A candidate's number from 1, 0 for DirectML, or `_IN_HALF`.
+    choice: int = 0  # A candidate's number from 1, 0 for DirectML, `_IN_HALF` or `_PACKED`.
     shares: dict[int, float] = dataclasses.field(default_factory=dict)  # Of DirectML's time, by the candidate.
     seconds: float | None = None  # DirectML's.
     is_open: bool = True
@@ -68,6 +68,10 @@ class _Contest:
     def weight(self) -> float:
         """Its part in a step's time."""
         return self.uses * (self.seconds or 0) * self.shares.get(self.choice, 1)
+
+    def is_beaten_by(self, share: float) -> bool:
+        """Whether this share of DirectML's time is the least so far."""
+        return share < self.shares.get(self.choice, _MARGIN)
 
     def entrant(self, turn: int) -> int | None:
         """The candidate for a round: the middle tile, a larger one unless that was hopeless, and then a smaller."""
@@ -95,7 +99,7 @@ def _choice(site: MatmulSite, contest: _Contest | None) -> Choice | None:
     if contest and contest.choice == _IN_HALF:
         return half_precision.InHalf(site.instructions)
     if contest:
-        return [None, *site.candidates][contest.choice]
+        return site.packed if contest.choice == _PACKED else [None, *site.candidates][contest.choice]
     return site.candidates[0] if _is_wrong(site) else site.default
 
 
@@ -108,6 +112,7 @@ class _Autotuner:
         self._queue = queues.of(graph.device())
         self._tries_half = self._target.has_vendor and self._queue.has_float16() and not engines.current().is_dry_run()
         self._contests: dict[str, _Contest] = {}
+        self._tried: set[bytes] = set()
         self._held: CommandList | None = None  # While it lives, the next uses its memory.
 
     def enter(self, site: MatmulSite) -> _Contest | None:
@@ -116,7 +121,7 @@ class _Autotuner:
             return None
         theirs = self._standalone(site.instructions)
         if (contest := self._contests.get(text := str(theirs))) is None:
-            contest = self._contests[text] = _Contest((self._key, text), theirs, site.candidates)
+            contest = self._contests[text] = _Contest((self._key, text), theirs, site.candidates, site.packed)
             if (stored := caches.read(_KIND, contest.key)) is not None:
                 contest.choice = stored[0]
                 contest.is_open = False
@@ -129,7 +134,8 @@ class _Autotuner:
         for turn in range(_ROUNDS):
             entries = yield from self._entries([x for x in contests if x.is_open], turn)
             works = [self._time(*each) for each in entries]
-            works += map(self._time_in_half, contests if turn == _ROUNDS - 1 and self._tries_half else ())
+            if turn == _ROUNDS - 1 and self._tries_half:
+                works += yield from self._works_in_half([x for x in contests if x.is_open and x.packed])
             yield from background.counted(Stage.TIMING, works, (turn, _ROUNDS))
         for each in (x for x in contests if x.seconds is not None):
             caches.write(_KIND, each.key, bytes([each.choice]))
@@ -161,8 +167,7 @@ class _Autotuner:
         try:
             if contest.seconds is None:
                 contest.seconds = yield from self._seconds(contest.theirs)
-            ours, part = self._cut(ours, _LONGEST / max(contest.seconds, _LONGEST))
-            share = (yield from self._seconds(ours)) / part / max(contest.seconds, 1e-9)
+            share = yield from self._share(ours, contest.seconds)
         except torch.OutOfMemoryError:  # It is timed in another run.
             contest.is_open = False
             contest.seconds = None
@@ -170,22 +175,50 @@ class _Autotuner:
         if engines.current().is_dry_run():  # Times mean nothing, so take the way of a run in which ours win.
             contest.seconds = contest.candidates[0].matmul.sizes.multiplications * 1e-15
             share = _MARGIN / (1 + number)
-        if share < contest.shares.get(contest.choice, _MARGIN):
+        if contest.is_beaten_by(share):
             contest.choice = number
         contest.shares[number] = share
 
-    def _time_in_half(self, contest: _Contest) -> Work[None]:
-        """Choose DirectML in half precision, if that is the fastest, and accurate."""
+    def _share(self, ours: Graph, seconds: float) -> Work[float]:
+        """The time of our kernels, as a share of DirectML's."""
+        ours, part = self._cut(ours, _LONGEST / max(seconds, _LONGEST))
+        return (yield from self._seconds(ours)) / part / max(seconds, 1e-9)
+
+    def _works_in_half(self, contests: Sequence[_Contest]) -> Work[list[Work[None]]]:
+        """The timings in float16 arithmetic. The driver starts on their shaders."""
+        works = []
+        for each in contests:
+            assert each.packed
+            ours = self._standalone(half_precision.unguarded(each.packed).instructions())
+            self._start(ours)
+            works.append(self._time_in_half(each, ours))
+            yield None
+        return works
+
+    def _time_in_half(self, contest: _Contest, ours: Graph) -> Work[None]:
+        """Choose a kernel that computes in float16, if it is the fastest, and accurate."""
         given = contest.theirs.instructions
-        if not (contest.seconds and half_precision.suits(given)):
+        if not (contest.seconds and contest.packed):
             return
         try:
-            seconds = yield from self._seconds(Graph([], half_precision.InHalf(given).instructions(), []))
-            is_fastest = seconds / contest.seconds < contest.shares.get(contest.choice, _MARGIN)
-            if is_fastest and (yield from half_precision.is_accurate(given)):
-                contest.choice = _IN_HALF
+            with contextlib.suppress(Refused, ComError):  # The driver has turned down our shader, or got it wrong.
+                share = yield from self._share(ours, contest.seconds)
+                if contest.is_beaten_by(share) and (yield from half_precision.packs_accurately(ours.device())):
+                    yield from self._try(contest.packed)
+                    contest.choice, contest.shares[_PACKED] = _PACKED, share
+            if half_precision.suits(given):
+                seconds = yield from self._seconds(Graph([], half_precision.InHalf(given).instructions(), []))
+                if contest.is_beaten_by(seconds / contest.seconds) and (yield from half_precision.is_accurate(given)):
+                    contest.choice = _IN_HALF
         except torch.OutOfMemoryError:
             contest.seconds = None
+
+    def _try(self, candidate: Candidate) -> Work[None]:
+        """Raise `Differs` if its shader is wrong. Left to the list's own trial, that would cost all fusion."""
+        graph = self._standalone(candidate.instructions())
+        if (digest := programs.shader_of(_programs(graph)[0]).digest) not in self._tried:
+            yield from shader_trial.run(graph.instructions[0])
+            self._tried.add(digest)
 
     def _cut(self, graph: Graph, wanted: float) -> tuple[Graph, float]:
         """Kernels that run about this part of their groups, but enough to keep the adapter busy, and the true part."""

@@ -1,22 +1,34 @@
-"""DirectML's float16 matmuls with leave to compute in half precision, which a driver's fastest kernels may need."""
+"""The matmuls that compute in float16, and the check of their accuracy.
+
+They are DirectML's with leave to do so, which a driver's fastest kernels may need, and our packed ones.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from keras_dml import engines
 from keras_dml.compiler.graph import Graph, Instruction
+from keras_dml.compiler.passes.fusion import lowerings, matmuls
+from keras_dml.compiler.passes.fusion.matmuls import Candidate
 from keras_dml.executors.background import Work
+from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.executors.validation import crashes, made_up, meta_commands, verdicts
+from keras_dml.executors.validation.conditions import tuning_key
 from keras_dml.executors.validation.reference import Reference
 from keras_dml.executors.validation.verdicts import Way
+from keras_dml.operands import Buffer, Role
 from keras_dml.primitives import convolutions, linear
 from keras_dml.primitives.base import Primitive
 from keras_dml.primitives.directml import DirectMLCall
 
 _SCALE = 1 / 8  # Millions of products of such numbers add up to a finite float16.
+_TINY = 2.0**-9  # Their products are subnormal even once they are scaled, and a driver may flush those.
+_HUGE = 32.0  # Some of their scaled sums overflow, and a driver may stop at 65504.
+_packs_accurately: dict[str, bool] = {}
 
 
 def _twin(primitive: Primitive) -> Primitive:
@@ -52,21 +64,51 @@ def suits(instructions: Sequence[Instruction]) -> bool:
     return bool(found) and all(verdicts.way_for(x) is Way.DRIVER for x in found)
 
 
-def is_accurate(instructions: Sequence[Instruction]) -> Work[bool]:
-    """Whether their matmuls give the CPU's results in half precision, as nearly as float32's must.
+def unguarded(packed: Candidate) -> Candidate:
+    """A packed kernel that never starts again in float32. It is timed on whatever is in memory, which may overflow."""
+    assert packed.matmul.packed
+    return packed._replace(matmul=packed.matmul._replace(packed=packed.matmul.packed._replace(is_guarded=False)))
 
-    Numbers of both signs show a wrong address. Positive ones show a sum in float16, which soon stops growing.
-    """
+
+def is_accurate(instructions: Sequence[Instruction]) -> Work[bool]:
+    """Whether DirectML's matmuls among these are accurate in half precision."""
     for each in _matmuls(instructions):
-        assert each.primitive and each.primitive.kernel
-        for is_signed in (False, True):
-            own = made_up.with_numbers(each, is_signed, _SCALE)
-            made = yield from CommandList.building(Graph([], InHalf([own]).instructions(), []))
-            made.is_profiled = False
-            if (reference := Reference.of(each.primitive.kernel, *made_up.arguments(own))) is None:
-                return False
-            with crashes.attempt(made.device, meta_commands.SUSPECT, str(made.graph), each.name):
-                made([])
-            if reference.difference(made_up.tensor(own.writes[0]), is_strict=True) or not reference.is_telling:
-                return False
+        if not (yield from _gives_the_cpus_results(each, lambda x: InHalf([x]).instructions(), meta_commands.SUSPECT)):
+            return False
+    return True
+
+
+def packs_accurately(device: torch.device) -> Work[bool]:
+    """Whether an adapter's arithmetic serves our packed kernels. They add alike at any size, so one stands for all."""
+
+    def pack(each: Instruction) -> list[Instruction]:
+        matmul = lowerings.as_matmul(each)
+        assert matmul
+        return matmuls.packed(matmul, engines.current().target(device)).instructions()
+
+    if (key := repr(tuning_key(device))) not in _packs_accurately:
+        like = Buffer(Role.TEMPORARY, torch.float16, device, 1).flat
+        probe = Instruction(linear.mm, (like.new((128, 256)), like.new((256, 64))), (like.new((128, 64)),))
+        _packs_accurately[key] = yield from _gives_the_cpus_results(probe, pack, programs.SUSPECT, (_TINY, _HUGE))
+    return _packs_accurately[key]
+
+
+def _gives_the_cpus_results(
+    each: Instruction, lower: Callable[[Instruction], list[Instruction]], suspect: str, scales: Sequence[float] = ()
+) -> Work[bool]:
+    """Whether a lowered matmul does so as nearly as float32's must. `scales` are further sizes of its numbers.
+
+    Numbers of both signs show a wrong address. Positive ones show a long sum in float16, which soon stops growing.
+    """
+    assert each.primitive and each.primitive.kernel
+    for is_signed, scale in [(False, _SCALE), (True, _SCALE), *((True, x) for x in scales)]:
+        own = made_up.with_numbers(each, is_signed, scale)
+        made = yield from CommandList.building(Graph([], lower(own), []))
+        made.is_profiled = False
+        if (reference := Reference.of(each.primitive.kernel, *made_up.arguments(own))) is None:
+            return False
+        with crashes.attempt(made.device, suspect, str(made.graph), each.name):
+            made([])
+        if reference.difference(made_up.tensor(own.writes[0]), is_strict=True) or not reference.is_telling:
+            return False
     return True

@@ -10,8 +10,8 @@ import torch
 from keras_dml import caches, engines
 from keras_dml.compiler.graph import Graph
 from keras_dml.compiler.passes.fusion import literals
-from keras_dml.executors.autotune import tuning_key
 from keras_dml.executors.background import Work
+from keras_dml.executors.validation.conditions import tuning_key
 from keras_dml.operands import Buffer
 
 SlowPass = Callable[[Graph], Graph | Work[Graph]]  # One that takes long has pauses.

@@ -22,13 +22,13 @@ from keras_dml.compiler.verifier import verify
 from keras_dml.d3d12 import Refused
 from keras_dml.engines.base import DeviceError
 from keras_dml.executors import background, lockstep
-from keras_dml.executors.autotune import tuning_key
 from keras_dml.executors.background import Job, Work
 from keras_dml.executors.command_list import arena
 from keras_dml.executors.command_list.executor import Aliased, CommandList
 from keras_dml.executors.from_python import FromPython
 from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST, PYTHON, Tier
 from keras_dml.executors.validation import crashes, self_test, trial, verdicts
+from keras_dml.executors.validation.conditions import tuning_key
 from keras_dml.runtime import errors, pool, recovery
 
 VARIABLE = "KERAS_DML_EXECUTOR"
@@ -180,7 +180,7 @@ class SteppingDown:
                 if self._chosen != "auto":
                     if isinstance(error, torch.OutOfMemoryError):
                         raise
-                    message = f"{VARIABLE}={self._chosen}, but {failed[state]}. Unset it to step down."
+                    message = f"{VARIABLE}={self._chosen} cannot serve, because {failed[state]}. Unset it to step down."
                     raise RuntimeError(message) from error
                 arena.make_room(self._device)
         return self._by_list(inputs, failed) if self._is_outdated() else None

@@ -138,7 +138,7 @@ def test_insisting_gives_an_error_and_changes_nothing(device, monkeypatch):
     wrong_numbers(monkeypatch, device)
     trainer = Trainer(device).record(executor=tiered.compile)
     before = [x.detach().cpu() for x in trainer.weights]
-    with pytest.raises(RuntimeError, match=r"command-list, but the list gave other numbers.* Unset it"):
+    with pytest.raises(RuntimeError, match=r"list cannot serve, because the list gave other numbers.* Unset it"):
         trainer()
     torch.testing.assert_close([x.detach().cpu() for x in trainer.weights], before, rtol=0, atol=0)
 

@@ -8,7 +8,7 @@ import pytest
 
 from keras_dml import software
 from keras_dml.d3d12 import dxcore
-from keras_dml.executors import autotune
+from keras_dml.executors.validation import conditions
 from keras_dml.runtime import adapters
 from tests.software.direct3d import Device, Queue
 
@@ -21,7 +21,7 @@ def test_this_is_not_the_software_adapter():
 def test_cached_verdicts_hold_for_one_driver_and_one_vkd3d(device):
     name = adapters.names()[device.index]
     assert re.search(r"vkd3d \d+\.\d+ on Vulkan driver \w", name)
-    assert all(each in str(autotune.tuning_key(device)) for each in (name, dxcore.facts(name).driver))
+    assert all(each in str(conditions.tuning_key(device)) for each in (name, dxcore.facts(name).driver))
 
 
 def test_timestamps():

@@ -1,11 +1,11 @@
-"""Brings one operand of a matmul through shared memory, a slice of its terms at a time."""
+"""Brings the operands of a matmul through shared memory, a slice of its terms at a time."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from keras_dml.kernels.codegen.evaluators import Evaluator, Values, bound
-from keras_dml.kernels.dxil.bitcode import FLOAT
+from keras_dml.kernels.codegen.evaluators import Evaluator, Hoister, Values, Writer, bound
+from keras_dml.kernels.dxil.bitcode import FLOAT, HALF
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
 from keras_dml.kernels.ir import expressions, indices, program, vectorize
 from keras_dml.kernels.ir.nodes import Op, depends_on, walk
@@ -18,7 +18,7 @@ Place = TypeVar("Place", Scalar, int)
 
 
 class Side:
-    """The slices of one operand. The elements of a thread lie together there, in fours."""
+    """The slices of one operand. The elements of a thread lie together there, 16 bytes at a time."""
 
     def __init__(self, shader: Shader, matmul: Matmul, axis: int, batch: Scalar, block: Scalar) -> None:
         variables = matmul.sizes.variables
@@ -32,12 +32,13 @@ class Side:
         self.length = (tile.rows, tile.columns)[axis]
         self._lanes = tile.across if axis else THREADS // tile.across
         self.count = self.length // self._lanes
-        self.row = self.length + 4  # Spare ones spread the banks.
-        self._run = min(self.count, 4)
+        self.type, together = (HALF, 8) if matmul.packed else (FLOAT, 4)
+        self.row = self.length + together  # Spare ones spread the banks.
+        self._run = min(self.count, together)
         self._lane = thread % tile.across if axis else thread // tile.across
         self.width = matmul.width if axis else 1
         self._size = Size(matmul.sizes[1 + axis] // self.width, "side", axis)
-        self._memory = shader.shared(FLOAT, tile.depth * self.row)
+        self._memory = shader.shared(self.type, tile.depth * self.row)
         own, terms = (program.pieces_fetched(operand, x, variables) for x in (variables[1 + axis], variables[3]))
         self._variables = [variables[0], variables[1 + axis], variables[3]]
         self._operands = [operand]
@@ -131,11 +132,12 @@ class Side:
             found += [(evaluate.start(operand, given), terms[depth]) for operand in self._operands]
         return found
 
-    def stash(self, share: Share) -> None:
+    def stash(self, share: Share, scale: Scalar | None) -> None:
         for slot, (finish, term) in zip(self._slots, share, strict=True):
             terms = Size(self._terms // self._deep, "terms")
             x = finish().where(term.op("below", terms), 0) if self._terms % self._tile.depth else finish()
-            self._shader.write(self._memory, slot, x)
+            x = x.cast("fptrunc", HALF) if self.type == HALF else x
+            self._shader.write(self._memory, slot, x * scale if scale else x)  # A cast would not overflow to infinity.
 
     def start(self, depth: Scalar) -> Scalar:
         """The slot of this thread's first factor for a term."""
@@ -153,3 +155,50 @@ class Side:
     def has(self, place: Scalar) -> Scalar:
         """Whether a `place` exists."""
         return place.op("below", self._size)
+
+
+class Slices:
+    """Both sides of a matmul, as one thread sees them."""
+
+    def __init__(self, shader: Shader, writer: Writer, matmul: Matmul, sides: Sequence[Side]) -> None:
+        self.sides = sides
+        self.count = -(-matmul.sizes.k // matmul.tile.depth)
+        self.results = sides[0].count * sides[1].count
+        self._shader = shader
+        self._writer = writer
+        self._tile = matmul.tile
+        self._hoister = Hoister(writer)
+
+    def fetch(self, number: Scalar) -> list[Share]:
+        """Start to load a slice. The first call must lie on every path to the others, which use its addresses."""
+        evaluate = self._hoister if self._tile.is_lean else Evaluator(self._writer)
+        return [side.fetch(evaluate, number) for side in self.sides]
+
+    def stash(self, shares: Sequence[Share], scale: Scalar | None = None) -> None:
+        """Put a slice in shared memory, for all threads."""
+        for side, share in zip(self.sides, shares, strict=True):
+            side.stash(share, scale)
+        self._shader.barrier()
+
+    def starts(self, depth: Scalar) -> list[Scalar]:
+        return [side.start(depth) for side in self.sides]
+
+    def pairs(self, starts: Iterable[Scalar], is_widened: bool = False) -> Iterable[tuple[Scalar, ...]]:
+        """The two factors of one term, for each of this thread's results."""
+        factors = map(Side.factors, self.sides, starts)
+        return itertools.product(*([x.cast("fpext", FLOAT) if is_widened else x for x in each] for each in factors))
+
+    def add_term(self, starts: Iterable[Scalar], totals: Sequence[Scalar]) -> list[Scalar]:
+        """Add one term to each total, in the totals' precision."""
+        pairs = self.pairs(starts, totals[0].value.type != self.sides[0].type)
+        return [a.times_plus(b, total) for (a, b), total in zip(pairs, totals, strict=True)]
+
+    def add_singly(self, totals: Sequence[Scalar]) -> list[Scalar]:
+        """Add a slice by a loop with one term in each turn, which takes the fewest registers."""
+
+        def add(_: Scalar, left: Scalar, right: Scalar, *sums: Scalar) -> list[Scalar]:
+            return [left + self.sides[0].row, right + self.sides[1].row, *self.add_term((left, right), sums)]
+
+        # A driver that knew the number of turns would unroll them, load all their factors first, and spill.
+        starts = self.starts(self._shader.thread().constant(0))
+        return self._shader.repeat(Size(self._tile.depth, "depth"), add, [*starts, *totals])[2:]

@@ -1,14 +1,14 @@
 """A matmul as a shader. A group makes one tile of the result, from slices of the operands in shared memory.
 
-Its threads form a grid, which repeats over the tile. Terms are added in order, in float32.
+Its threads form a grid, which repeats over the tile. Terms are added in order, in float32 unless it is `packed`.
 """
 
 import functools
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from keras_dml.kernels.codegen.evaluators import Evaluator, Hoister, Writer, bound
-from keras_dml.kernels.codegen.slices import Share, Side
+from keras_dml.kernels.codegen import packed
+from keras_dml.kernels.codegen.evaluators import Evaluator, Writer, bound
+from keras_dml.kernels.codegen.slices import Side, Slices
 from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
 from keras_dml.kernels.ir import expressions, program
@@ -58,53 +58,30 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
         # Zeros fill the last row: left as it is, it would make phis that name themselves, which vkd3d refuses.
         return [*totals[columns.count :], *[shader.number(0, FLOAT)] * columns.count]
 
-    shader.repeat(rows.count, finish_row, _totals(shader, sides, matmul, writer))
+    add_up = packed.totals if matmul.packed else _totals
+    shader.repeat(rows.count, finish_row, add_up(shader, Slices(shader, writer, matmul, sides), matmul))
 
 
-def _totals(shader: Shader, sides: Sequence[Side], matmul: Matmul, writer: Writer) -> list[Scalar]:
-    tile = matmul.tile
-    count = sides[0].count * sides[1].count
+def _totals(shader: Shader, slices: Slices, matmul: Matmul) -> list[Scalar]:
     at_once = matmul.at_once
-    hoister = Hoister(writer)
-
-    def fetch(number: Scalar) -> list[Share]:
-        evaluate = hoister if tile.is_lean else Evaluator(writer)
-        return [side.fetch(evaluate, number) for side in sides]
-
-    def stash(shares: list[Share]) -> None:
-        for side, share in zip(sides, shares, strict=True):
-            side.stash(share)
-        shader.barrier()
-
-    def add_term(starts: Iterable[Scalar], totals: Sequence[Scalar]) -> list[Scalar]:
-        pairs = itertools.product(*map(Side.factors, sides, starts))
-        return [a.times_plus(b, total) for (a, b), total in zip(pairs, totals, strict=True)]
 
     def add(turn: Scalar, *totals: Scalar) -> list[Scalar]:
         sums = list(totals)
         for step in range(at_once):
-            sums = add_term((side.start(turn * at_once + step) for side in sides), sums)
+            sums = slices.add_term(slices.starts(turn * at_once + step), sums)
         return sums
 
-    def add_one(_: Scalar, left: Scalar, right: Scalar, *totals: Scalar) -> list[Scalar]:
-        return [left + sides[0].row, right + sides[1].row, *add_term((left, right), totals)]
-
     def add_slice(totals: Sequence[Scalar]) -> list[Scalar]:
-        if at_once > 1:
-            return shader.repeat(tile.depth // at_once, add, totals)
-        # A driver that knew the number of turns would unroll them, load all their factors first, and spill.
-        starts = [side.start(shader.thread().constant(0)) for side in sides]
-        return shader.repeat(Size(tile.depth, "depth"), add_one, [*starts, *totals])[2:]
+        return shader.repeat(matmul.tile.depth // at_once, add, totals) if at_once > 1 else slices.add_singly(totals)
 
     def advance(turn: Scalar, *totals: Scalar) -> list[Scalar]:
         """The next slice is on its way while this one is used."""
-        shares = fetch(turn + 1)
+        shares = slices.fetch(turn + 1)
         sums = add_slice(totals)
         shader.barrier()
-        stash(shares)
+        slices.stash(shares)
         return sums
 
-    stash(fetch(shader.thread().constant(0)))
-    totals = [shader.number(0, FLOAT)] * count
-    slices = -(-matmul.sizes.k // tile.depth)
-    return add_slice(shader.repeat(Size(slices - 1, "slices"), advance, totals))
+    slices.stash(slices.fetch(shader.thread().constant(0)))
+    totals = [shader.number(0, FLOAT)] * slices.results
+    return add_slice(shader.repeat(Size(slices.count - 1, "slices"), advance, totals))

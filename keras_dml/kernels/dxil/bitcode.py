@@ -9,6 +9,7 @@ from collections.abc import Iterator
 Type = tuple  # Its record's code, and then what the record holds.
 VOID = (2,)
 FLOAT = (3,)
+HALF = (10,)
 _METADATA = (16,)
 I1, I8, I32, I64 = ((7, bits) for bits in (1, 8, 32, 64))
 _POINTER = 8
@@ -115,9 +116,7 @@ def _signed(number: int) -> int:
 class Module:
     """An LLVM module. An instruction is its result, its record's code, and numbers, values, blocks and types."""
 
-    def __init__(self, triple: str, layout: str) -> None:
-        self._triple = triple
-        self._layout = layout
+    def __init__(self) -> None:
         self._types: dict[Type, int] = {}
         self._constants: dict[tuple[Type, int | None], Value] = {}
         self._functions: dict[str, tuple[Value, int]] = {}
@@ -171,7 +170,7 @@ class Module:
         ]
         return hashlib.sha256(repr((named, list(self._constants), code, more)).encode()).digest()
 
-    def write(self, metadata: dict[str, tuple]) -> bytes:
+    def write(self, triple: str, layout: str, metadata: dict[str, tuple]) -> bytes:
         named, constants = self._numbered()
         fixed = [*named, *constants]
         for value in [*fixed, *(value for value, _, _ in self.code if value.type != VOID)]:
@@ -182,8 +181,8 @@ class Module:
             s.record(1, 1)  # Operands are relative.
             self._write_attributes(s)
             self._write_types(s)
-            s.record(2, *self._triple.encode())
-            s.record(3, *self._layout.encode())
+            s.record(2, *triple.encode())
+            s.record(3, *layout.encode())
             for value in self._variables:
                 s.record(7, self._types[value.type[1]], 2 | value.type[2] << 2, 0, 0, 5, 0)  # Aligned to 16 bytes.
             for value, attributes in self._functions.values():
@@ -226,7 +225,7 @@ class Module:
                 s.record(1, self._types[type_])
                 if bits is None:
                     s.record(3)
-                elif type_ == FLOAT:
+                elif type_ in (FLOAT, HALF):
                     s.record(6, bits)
                 else:
                     half = 1 << type_[1] - 1

@@ -1,4 +1,7 @@
-"""Builds a compute shader for shader model 6.0. No operation is marked `fast`, so a driver may not rearrange it."""
+"""Builds a compute shader for shader model 6.0, or 6.2 if it has halves.
+
+No operation is marked `fast`, so a driver may not rearrange it.
+"""
 
 import contextlib
 import struct
@@ -7,18 +10,18 @@ from typing import NamedTuple
 
 from keras_dml.d3d12 import Refused
 from keras_dml.kernels.dxil import bitcode, container
-from keras_dml.kernels.dxil.bitcode import FLOAT, I1, I8, I32, I64, VOID, Block, Type, Value, pointer, structure
+from keras_dml.kernels.dxil.bitcode import FLOAT, HALF, I1, I8, I32, I64, VOID, Block, Type, Value, pointer, structure
 
-_LAYOUT = "e-m:e-p:32:32-i1:32-i8:32-i16:32-i32:32-i64:64-f16:32-f32:32-f64:64-n8:16:32:64"
+_LAYOUT = "e-m:e-p:32:32-i1:32-i8:{0}-i16:{1}-i32:32-i64:64-f16:{1}-f32:32-f64:64-n8:16:32:64"
 _HANDLE = structure("dx.types.Handle", pointer(I8))
 _ROW = structure("dx.types.CBufRet.i32", *[I32] * 4)
-_SUFFIX: dict[Type, str] = {FLOAT: "f32", I32: "i32"}
+_SUFFIX: dict[Type, str] = {FLOAT: "f32", HALF: "f16", I32: "i32"}
 _BINARY = {"add": 0, "sub": 1, "mul": 2, "udiv": 3, "div": 4, "urem": 5, "shl": 7, "lshr": 8, "ashr": 9}
 _BINARY |= {"and": 10, "or": 11, "xor": 12}
 # For floats, and for signed integers. Only "ne" holds for NaN.
 _PREDICATES = {"eq": (1, 32), "gt": (2, 38), "ge": (3, 39), "lt": (4, 40), "le": (5, 41), "ne": (14, 33)}
 _PREDICATES["below"] = (0, 36)  # Without a sign.
-_CASTS = {"zext": 1, "fptosi": 4, "sitofp": 6, "bitcast": 11}
+_CASTS = {"zext": 1, "fptosi": 4, "sitofp": 6, "fptrunc": 7, "fpext": 8, "bitcast": 11}
 _UNARY = {"abs": 6, "cos": 12, "sin": 13, "tanh": 20, "exp2": 21, "log2": 23, "sqrt": 24}
 _UNARY |= {"round": 26, "floor": 27, "ceil": 28}
 _EXTREMES = {"max": (35, 37), "min": (36, 38)}  # Of floats they pass over NaN.
@@ -55,12 +58,12 @@ class Size(int):
 
 
 class Scalar:
-    """A float, a 32-bit integer or a condition. A Python number that meets one takes its type."""
+    """A float, a half, a 32-bit integer or a condition. A Python number that meets one takes its type."""
 
     def __init__(self, shader: "Shader", value: Value) -> None:
         self.shader = shader
         self.value = value
-        self.is_float = value.type == FLOAT
+        self.is_float = value.type in (FLOAT, HALF)
 
     def _like(self, other: "Scalar | float") -> Value:
         return other.value if isinstance(other, Scalar) else self.shader.number(other, self.value.type).value
@@ -78,8 +81,9 @@ class Scalar:
         return shader.add(type_, bitcode.BINARY, *operands, _BINARY[name])
 
     def times_plus(self, factor: "Scalar", term: "Scalar") -> "Scalar":
-        """A multiply-add of floats. A driver may round once or twice."""
-        return self.shader.call("tertiary.f32", 46, FLOAT, self.value, factor.value, term.value)
+        """A multiply-add of floats or halves. A driver may round once or twice."""
+        type_ = self.value.type
+        return self.shader.call(f"tertiary.{_SUFFIX[type_]}", 46, type_, self.value, factor.value, term.value)
 
     def cast(self, name: str, type_: Type) -> "Scalar":
         return self.shader.add(type_, bitcode.CAST, self.value, type_, _CASTS[name])
@@ -128,11 +132,16 @@ class Scalar:
         return self.op("or", other)
 
 
+def _alignment(type_: Type) -> int:
+    """As bitcode has it: one more than the logarithm of its bytes."""
+    return 2 if type_ == HALF else 3
+
+
 class Shader:
     """A shader that is being built. View k is register uk. Outside a view, a load gives zero."""
 
     def __init__(self, threads: int, views: Sequence[View]) -> None:
-        self._module = (module := bitcode.Module("dxil-ms-dx", _LAYOUT))
+        self._module = (module := bitcode.Module())
         self._threads = threads
         self._views = views
         self._shared_bytes = 0
@@ -174,7 +183,8 @@ class Shader:
     def number(self, number: float, type_: Type) -> Scalar:
         if isinstance(number, Size):
             return self._root_constant(number)
-        bits = int.from_bytes(struct.pack("<f", number), "little") if type_ == FLOAT else int(number)
+        code = {FLOAT: "<f", HALF: "<e"}.get(type_)
+        bits = int.from_bytes(struct.pack(code, number), "little") if code else int(number)
         return Scalar(self, self._module.constant(type_, bits))
 
     def add(self, type_: Type, code: int, *operands: bitcode.Field) -> Scalar:
@@ -212,15 +222,15 @@ class Shader:
 
     def shared(self, type_: Type, count: int) -> Value:
         """Memory of the group."""
-        self._shared_bytes += 4 * count
+        self._shared_bytes += (2 if type_ == HALF else 4) * count
         return self._module.variable(bitcode.array(count, type_), _GROUP_SPACE)
 
     def read(self, shared: Value, index: Scalar) -> Scalar:
         address = self._element(shared, index)
-        return self.add(address.type[1], bitcode.LOAD, address, address.type[1], 3, 0)
+        return self.add(type_ := address.type[1], bitcode.LOAD, address, type_, _alignment(type_), 0)
 
     def write(self, shared: Value, index: Scalar, x: Scalar) -> None:
-        self.add(VOID, bitcode.STORE, self._element(shared, index), x.value, 3, 0)
+        self.add(VOID, bitcode.STORE, self._element(shared, index), x.value, _alignment(x.value.type), 0)
 
     def _element(self, shared: Value, index: Scalar) -> Value:
         whole = shared.type[1]
@@ -240,10 +250,10 @@ class Shader:
         self.add(VOID, bitcode.BRANCH, after)
         self._module.start(after)
 
-    def repeat(self, times: int, body: Callable[..., list[Scalar]], initial: Sequence[Scalar]) -> list[Scalar]:
+    def repeat(self, times: int | Scalar, body: Callable[..., list[Scalar]], initial: Sequence[Scalar]) -> list[Scalar]:
         """`body` takes the turn's number and the values so far, and gives the next. The result is the last."""
         module = self._module
-        self.turns.append(times)
+        self.turns.append(times if isinstance(times, int) else Size(0))
         head = Block()
         inside = Block()
         after = Block()
@@ -289,19 +299,23 @@ class Shader:
         sizes = node(0, block, "", 0, 0, 1, 4 * count, None)
         resources = None, tuple(map(declaration, range(len(views)), views)), (sizes,), None
         many = len(views) > 8  # That takes resource binding tier 2, or feature level 11_1.
-        flags = module.constant(I64, any(not x.is_typed for x in views) << 4 | many << 15)
+        halves = any(x.type == HALF for x, _, _ in module.code)  # Real ones, and no mere least precision.
+        minor = 2 * halves
+        flags = module.constant(I64, any(not x.is_typed for x in views) << 4 | halves << 5 | many << 15 | halves << 23)
         entry = module.main, "main", None, resources, node(0, flags, 4, node(self._threads, 1, 1))
-        versions = {"dx.version": node(1, 0), "dx.valver": node(1, 4), "dx.shaderModel": node("cs", 6, 0)}
-        code = module.write({**versions, "dx.resources": resources, "dx.entryPoints": entry})
+        versions = {"dx.version": node(1, minor), "dx.valver": node(1, 4), "dx.shaderModel": node("cs", 6, minor)}
+        layout = _LAYOUT.format(8, 16) if halves else _LAYOUT.format(32, 32)
+        code = module.write("dxil-ms-dx", layout, {**versions, "dx.resources": resources, "dx.entryPoints": entry})
         bindings = struct.pack("<4I", 2, 0, 0, 0)
         bindings += b"".join(struct.pack("<4I", 6 if x.is_typed else 8, 0, k, k) for k, x in enumerate(views))
         header = struct.pack("<I20xII8xII", 36, 0xFFFFFFFF, 5, 1 + len(views), 16)
+        program = struct.pack("<II4sIII", 0x50060 + minor, 6 + len(code) // 4, b"DXIL", 0x100 + minor, 16, len(code))
         return container.pack(
             {
-                b"SFI0": struct.pack("<Q", many << 3),
+                b"SFI0": struct.pack("<Q", many << 3 | halves << 18),
                 b"ISG1": struct.pack("<II", 0, 8),
                 b"OSG1": struct.pack("<II", 0, 8),
                 b"PSV0": header + bindings + b"\4" + bytes(11),
-                b"DXIL": struct.pack("<II4sIII", 0x50060, 6 + len(code) // 4, b"DXIL", 0x100, 16, len(code)) + code,
+                b"DXIL": program + code,
             }
         )

@@ -81,8 +81,14 @@ _ERRORS = {
 class Emulator:
     """Evaluates a loop's expressions for some of its elements. Each of `views` repeats for all of its 32-bit words."""
 
-    def __init__(self, views: Sequence[np.ndarray], seed: int, noise: np.random.Generator | None = None) -> None:
-        """The seed chooses the elements. With `noise`, each inexact result is off by as much as a GPU's may be."""
+    def __init__(
+        self, views: Sequence[np.ndarray], seed: int, noise: np.random.Generator | None = None, stray: int = 0
+    ) -> None:
+        """The seed chooses the elements. With `noise`, each inexact result is off by as much as a GPU's may be.
+
+        An index that is out of its range counts as `stray`: 0 for the first, or -1 for the last.
+        """
+        self._stray = stray
         self._views = views
         self._choosing = np.random.default_rng(seed)
         self._noise = noise
@@ -96,12 +102,20 @@ class Emulator:
             else:
                 values = self._chosen([indices.variable("i", loop.size)], loop.plan.extent if loop.plan else 1)
                 kept = np.ones((1, 1), bool)
+            given = dict(values)
             stores = []
             for x in loop.stores:
                 roots = (self._computed(root, values) for root in (x.address, x.value))
-                chosen, places, numbers = np.broadcast_arrays(kept, *roots)
+                chosen, places, numbers = np.broadcast_arrays(kept & self._is_defined(x.value, given), *roots)
                 stores.append((x.view, places[chosen], numbers[chosen]))
             return stores
+
+    def _is_defined(self, root: Node, given: Values) -> np.ndarray:
+        """Where a value does not rest on an index out of its range. A sum that is stored ahead of its guard may."""
+        if not any(x.op is Op.WITHIN for x in walk([root], given)):
+            return np.ones((1, 1), bool)
+        first, second = (Emulator(self._views, 0, stray=stray)._computed(root, dict(given)) for stray in (0, -1))
+        return (first == second) | (first != first) & (second != second)
 
     def _chosen(self, variables: Sequence[Node], terms: int) -> Values:
         count = min(max(_TERMS // terms, _FEWEST), _MOST)
@@ -122,7 +136,11 @@ class Emulator:
             if n.op is not Op.VARIABLE:
                 del own[n]
             left, right = (self._computed(x, own) for x in matmul.operands)
-            values[total] = self._rounded(total, _reduced(np.add, left * right, matmul.sizes.k))
+            terms = left * right
+            sums = _reduced(np.add, terms, matmul.sizes.k)
+            if matmul.packed and self._noise:
+                sums = sums + self._noise.choice([-1, 1], sums.shape) * _error_in_half(terms, matmul)
+            values[total] = self._rounded(total, sums)
         return values
 
     def _computed(self, root: Node, values: Values) -> np.ndarray:
@@ -155,7 +173,8 @@ class Emulator:
         if op is Op.DIV_MOD:
             return args[0] // params[0] % params[1]
         if op is Op.WITHIN:
-            return args[0] - params[0]
+            index = args[0] - params[0]
+            return np.where((index >= 0) & (index < params[1]), index, self._stray % params[1])
         if op is Op.INSIDE:
             return (params[0] <= args[0]) & (args[0] < sum(params))
         if op is Op.FLIPPED:
@@ -172,3 +191,10 @@ class Emulator:
 def _reduced(combine: np.ufunc, terms: np.ndarray, count: int) -> np.ndarray:
     wide = np.float64 if terms.dtype.kind == "f" else np.int64
     return combine.reduce(np.broadcast_to(terms, (len(terms), count)), 1, wide, keepdims=True)
+
+
+def _error_in_half(terms: np.ndarray, matmul: Matmul) -> np.ndarray:
+    """About how far a sum is off if the terms of each slice are added in float16."""
+    terms = np.broadcast_to(terms, (len(terms), matmul.sizes.k))
+    slices = np.add.reduceat(terms, range(0, matmul.sizes.k, matmul.tile.depth), 1)
+    return 2.0**-11 * np.linalg.norm(np.hstack([terms, slices]), axis=1, keepdims=True)

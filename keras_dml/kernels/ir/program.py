@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 
 import torch
 
-from keras_dml.engines.base import Tile
 from keras_dml.kernels.ir import expressions, indices
 from keras_dml.kernels.ir.nodes import (
     REDUCTIONS,
@@ -22,6 +21,7 @@ from keras_dml.kernels.ir.nodes import (
     scalars,
     walk,
 )
+from keras_dml.kernels.ir.tile import Tile
 from keras_dml.operands import Buffer
 
 THREADS = 256  # In a group.
@@ -152,6 +152,13 @@ class MatmulSizes(NamedTuple):
         return math.prod(self)
 
 
+class Packed(NamedTuple):
+    """How a matmul of float16 operands multiplies in float16, of which a GPU does two at a time."""
+
+    scale: int  # A power of two. Both operands are multiplied by it, so that small products keep their digits.
+    is_guarded: bool = True  # Whether a tile that overflows is done again in float32. Only timing does without.
+
+
 class Matmul(NamedTuple):
     """Stores for each b, m and n where the condition holds. In them `ACCUMULATOR` is the sum over k of left * right."""
 
@@ -164,6 +171,7 @@ class Matmul(NamedTuple):
     pixels: int = 1  # And n through so many for each image. In the gradient for filters, those are taps.
     tile: Tile = Tile(TILE, TILE)
     width: int = 1  # If 2, the stores serve two neighbouring columns, and their n counts such pairs.
+    packed: Packed | None = None
 
     @property
     def operands(self) -> tuple[Node, Node]:
@@ -197,7 +205,8 @@ class Matmul(NamedTuple):
 
     def heading(self, names: Mapping[Node, str]) -> str:
         total = f"acc0 = sum({names[self.left]} * {names[self.right]})"
-        return f"for b, m, n, k < {_listed(self.sizes)} in tiles of {self.tile}, if {names[self.condition]}, {total}:"
+        how = f"in tiles of {self.tile}{f', {self.packed}' * bool(self.packed)}"
+        return f"for b, m, n, k < {_listed(self.sizes)} {how}, if {names[self.condition]}, {total}:"
 
 
 class Program(NamedTuple):

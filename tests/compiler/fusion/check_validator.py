@@ -62,8 +62,8 @@ def sample(device):
     jobs += [(nibbles, [torch.ones(2, 256), torch.ones(256, 64, dtype=x)]) for x in (torch.int8, torch.uint8)]
     found = {}
 
-    def collect(graph):
-        instructions = FUSED_LIST.choosing(always(2)).lower(graph).instructions
+    def collect(graph, choose=None):
+        instructions = FUSED_LIST.choosing(choose or always(2)).lower(graph).instructions
         found.update((x.op.program, None) for x in instructions if isinstance(x.op, FusedKernel))
         return COMMAND_LIST.build(graph)
 
@@ -76,6 +76,9 @@ def sample(device):
         as_on(monkeypatch, "intel", cached_elements=64)
         inputs = [torch.ones(2, 16, 40, 40).to(device), torch.ones(170, 157).to(device)]
         record(lambda given: [*for_small_gpus(given[0]), given[1] @ given[1].T], inputs, []).finish(collect)
+    halves = [x.half() for x in inputs]
+    attempt = record(lambda given: [for_small_gpus(given[0])[0], given[1] @ given[1].T], halves, [])
+    attempt.finish(lambda graph: collect(graph, lambda site: site.packed))
     return list(found)
 
 
@@ -84,6 +87,7 @@ def test_the_sample_is_wide(sample):
     assert len(sample) > 150 and {node.op for loop in loops for node in loop.nodes} >= FORMULAS.keys()
     assert {loop.tile[:2] for loop in loops if not isinstance(loop, Loop)} >= {(16, 16), (128, 128)}
     assert any(loop.at_once == 1 for loop in loops if not isinstance(loop, Loop))
+    assert sum(bool(loop.packed) for loop in loops if not isinstance(loop, Loop)) == 2
     loops = [loop for loop in loops if isinstance(loop, Loop)]
     assert any(loop.term_stores for loop in loops)
     assert any(loop.row for loop in loops) and {loop.plan.adjacent for loop in loops if loop.plan} == {False, True}

@@ -14,6 +14,7 @@ from keras_dml.executors import background, plan_cache, tiered
 from keras_dml.executors.command_list import programs
 from keras_dml.executors.tiers import FUSED_LIST
 from keras_dml.executors.validation import self_test, trial
+from keras_dml.executors.validation.shader_trial import ShaderTrial
 from keras_dml.kernels.codegen import loops
 from keras_dml.kernels.codegen.formulas import FORMULAS
 from keras_dml.kernels.dxil.builder import Shader
@@ -31,6 +32,10 @@ def as_for_users(monkeypatch, tmp_path, device):
     forget_kernels(monkeypatch)
     wait_for_lists(monkeypatch)
     monkeypatch.setattr(tiered, "_OFTEN", 3)
+
+
+def loops_of(graph):
+    return [loop for x in graph.instructions if x.name.startswith("fused") for loop in x.op.program.loops]
 
 
 def train(device, steps=7):
@@ -83,8 +88,8 @@ def test_it_steps_down_to_the_plain_list_and_says_so_once(fault, device, monkeyp
 
 
 def test_one_spoilt_trial_of_a_shader_is_forgiven(device, monkeypatch):
-    passes = trial._ShaderTrial.passes
-    monkeypatch.setattr(trial._ShaderTrial, "passes", lambda self: passes(self) and self._seed > 0)
+    passes = ShaderTrial.passes
+    monkeypatch.setattr(ShaderTrial, "passes", lambda self: passes(self) and self._seed > 0)
     assert train(device, 4) == (["command list"] * 2 + ["fused list"] * 2, [])
 
 
@@ -122,9 +127,9 @@ def test_the_self_test_notices_a_driver_that_loses_nan_or_infinity(name, formula
 
 def test_a_second_run_generates_and_tries_nothing_unless_the_cache_is_damaged(device, monkeypatch):
     monkeypatch.setenv(tiered.VARIABLE, " Fused ")
-    work, generate, passes = [], programs.generate, trial._ShaderTrial.passes
+    work, generate, passes = [], programs.generate, ShaderTrial.passes
     monkeypatch.setattr(programs, "generate", lambda program: work.append("shader") or generate(program))
-    monkeypatch.setattr(trial._ShaderTrial, "passes", lambda self: work.append("trial") or passes(self))
+    monkeypatch.setattr(ShaderTrial, "passes", lambda self: work.append("trial") or passes(self))
 
     def as_a_new_process():
         forget_kernels(monkeypatch)
@@ -150,3 +155,13 @@ def test_a_long_graph_is_fused_once_unless_its_constants_differ(device, monkeypa
         return str(recording.executable.graph)
 
     assert text(0.25) == text(0.25) != text(0.5) and len(runs) == 2
+
+
+def test_a_sum_that_is_stored_for_elements_that_are_never_used_passes_its_trial(device):
+    """Of two sums with different plans, one is made first, for all of the result. Half of that is junk."""
+
+    def joined(x):
+        return [torch.cat([x.view(32, 200).sum(1), x[:384].view(12, 32).sum(0)])]
+
+    graph = fused(joined, [torch.ones(6400).to(device)], is_tried=True).executable.graph
+    assert any(Op.WITHIN in (ops := {x.op for x in loop.nodes}) and Op.INSIDE not in ops for loop in loops_of(graph))

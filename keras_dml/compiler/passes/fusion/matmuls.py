@@ -5,6 +5,8 @@ import collections
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import torch
+
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import binding, lowerings, matvec, split_k, tiles
 from keras_dml.compiler.passes.simplify import eliminate_dead_code
@@ -12,7 +14,7 @@ from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import substitute
 from keras_dml.kernels.ir.nodes import Node, Op, loads, walk
-from keras_dml.kernels.ir.program import FusionGroup, Matmul, Store
+from keras_dml.kernels.ir.program import FusionGroup, Matmul, Packed, Store
 from keras_dml.operands import Buffer, Operand, Role
 from keras_dml.primitives.lowering import load
 
@@ -43,6 +45,7 @@ class MatmulSite(NamedTuple):
 
     instructions: list[Instruction]  # DirectML's, and then any epilogue.
     candidates: list[Candidate]  # With ever larger tiles.
+    packed: Candidate | None = None  # One in float16 arithmetic, which needs an adapter that has that.
 
     @property
     def default(self) -> Candidate | None:
@@ -87,7 +90,9 @@ def select(graph: Graph, choose: Choose) -> Graph:
                 theirs.append(group[0])
             if matmul.taps > 1 and target.tiles[0].is_lean:
                 matmul = matmul._replace(left=uses.from_weights(matmul.left, at))
-            if chosen := choose(MatmulSite(theirs, _candidates(matmul, target))):
+            is_half = each.writes[0].dtype is torch.float16 and not (needs_shader(each) or matvec.suits(matmul))
+            site = MatmulSite(theirs, _candidates(matmul, target), packed(matmul, target) if is_half else None)
+            if chosen := choose(site):
                 absorbed.update(theirs)
                 kept += chosen.instructions()
                 continue
@@ -168,3 +173,13 @@ def _candidates(matmul: Matmul, target: Target) -> list[Candidate]:
         return [Candidate(matmul, matvec.parts(matmul, target), is_matvec=True)]
     tiled = (tiles.tiled(matmul, x) for x in dict.fromkeys(tiles.fitted(x, matmul.sizes) for x in target.tiles))
     return [Candidate(x, split_k.count(x, target)) for x in tiled]
+
+
+def packed(matmul: Matmul, target: Target) -> Candidate:
+    """The kernel in float16 arithmetic for a matmul of float16 operands.
+
+    Its products are scaled by the root of k or more, so those that underflow cost a sum no more than its own rounding.
+    """
+    scale = 1 << -(-(matmul.sizes.k - 1).bit_length() // 4)
+    tiled = tiles.tiled(matmul._replace(packed=Packed(scale)), tiles.fitted(target.packed_tile, matmul.sizes))
+    return Candidate(tiled, split_k.count(tiled, target))

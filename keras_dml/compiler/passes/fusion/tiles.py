@@ -1,10 +1,10 @@
 """Fits a target's tiles to a matmul, and a convolution's terms to a tile."""
 
-from keras_dml.engines.base import Tile
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import substitute
 from keras_dml.kernels.ir.nodes import Node
 from keras_dml.kernels.ir.program import THREADS, TILE, Matmul, MatmulSizes, Store, pieces_fetched
+from keras_dml.kernels.ir.tile import Tile
 
 _SCATTERED = 0.25  # In pieces of memory for each thread. Neighbours that read neighbouring floats fetch half as many.
 _LONG = 256  # In terms.
