@@ -9,6 +9,7 @@ from keras_dml import layout
 from keras_dml.compiler.graph import Instruction
 from keras_dml.kernels.ir.nodes import loads, reductions, walk
 from keras_dml.kernels.ir.program import THREADS, FusedKernel, Loop, Matmul, Program, nodes_of
+from keras_dml.kernels.ir.vectorize import loads_halves
 
 # Both are guesses.
 DISPATCH = 5e-6  # In seconds.
@@ -65,7 +66,8 @@ def _reread(matmul: Matmul, gpu: Gpu, resident: float) -> float:
     """
     b, m, n, k = matmul.sizes
     fast, slow = matmul.blocks[::-1] if matmul.goes_across else matmul.blocks
-    operand = 4 * k * (n if matmul.goes_across else m)
+    itemsize = 2 if loads_halves(matmul.operands[matmul.goes_across]) else 4
+    operand = itemsize * k * (n if matmul.goes_across else m)
     return b * operand * (math.ceil(slow / max(resident / fast, 1)) - 1) * (operand > gpu.cache * 1e6)
 
 

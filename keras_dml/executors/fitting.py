@@ -13,7 +13,7 @@ from keras_dml.compiler.passes.recipes import Recipes
 from keras_dml.compiler.passes.recomputation import Recomputed, recompute
 from keras_dml.executors.command_list import arena, packing
 from keras_dml.operands import Role
-from keras_dml.runtime import errors, usage
+from keras_dml.runtime import usage
 
 _HEADROOM = 1 / 32  # Of the room. The coming batches have theirs besides.
 _UNACCOUNTED = 1 / 6  # Of the budget, where the allocator does not say what it holds.
@@ -137,8 +137,3 @@ def least_room(graph: Graph) -> float:
         else:
             too_little = limit
     return _SAFETY * sum(packing.pack(_lifetimes(smallest)).new_parts) + _batches(graph)
-
-
-def does_not_fit(graph: Graph) -> Exception:
-    """The error for a graph of which no form has fitted. None of it has run."""
-    return errors.out_of_memory(None, graph.device(), "Even with recomputation, a step")

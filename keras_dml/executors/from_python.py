@@ -12,7 +12,7 @@ from keras_dml.executors.command_list import arena
 from keras_dml.executors.interpreter import Interpreter
 from keras_dml.executors.tiers import PYTHON
 from keras_dml.executors.validation import substitutes
-from keras_dml.runtime import pool
+from keras_dml.runtime import errors, pool
 
 _UNPLANNED = 0.8  # The share of the room that an allocator can use, if it is asked for one tensor at a time.
 
@@ -54,4 +54,4 @@ class FromPython:
             if fitting.peak(attempt.graph) <= attempt.allowed:
                 self.extra = attempt.extra
                 return Interpreter(attempt.graph, substitutes.or_by_cpu)
-        raise fitting.does_not_fit(self.graph)
+        raise errors.does_not_fit(self.graph.device())

@@ -179,7 +179,7 @@ class Recorder:
             self._measure(graph, arguments)
             return tiered.run_once(graph)
 
-        tape = LazyTape(run_once, is_gated, makes_state)
+        tape = LazyTape(run_once, is_gated, makes_state, has_user_code)
         self.interruption = None
         try:
             tape.begin()

@@ -97,6 +97,17 @@ def out_of_memory(asked: int | None, device: torch.device | None = None, asker: 
     )
 
 
+def does_not_fit(device: torch.device) -> Exception:
+    """The error for a graph of which no form has fitted. None of it has run."""
+    error = out_of_memory(None, device, "Even with recomputation, a step")
+    vars(error)["_is_before_step"] = True
+    return error
+
+
+def is_before_step(error: BaseException) -> bool:
+    return "_is_before_step" in vars(error)
+
+
 def too_large(asked: int) -> Exception:
     return _failure(
         torch.OutOfMemoryError,

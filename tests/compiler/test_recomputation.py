@@ -56,7 +56,7 @@ def test_random_programs_of_views_and_writes(tier, device, monkeypatch):
         return tier.executor(smaller)
 
     monkeypatch.setattr(programs, "program", long_lived)
-    assert sum(programs.check(seed, device, lower) for seed in range(14)) >= 6
+    assert sum(programs.check(seed, device, lower) for seed in range(32)) >= 10
     assert sum(repeated) >= 3
 
 
@@ -173,6 +173,37 @@ def test_what_cannot_fit_fails_before_anything_has_changed(device, monkeypatch):
     with pytest.raises(torch.OutOfMemoryError, match="Even with recomputation, a step needed more"):
         history(model)
     assert_equal(model.variables, before)
+
+
+class SetByItsFirstBatch(layers.Layer):
+    def build(self, shape):
+        self.shift = self.add_weight(shape[-1:], "zeros", trainable=False)
+        self.scale = None
+
+    def call(self, x, training=False):
+        if training and self.scale is None:
+            self.shift.assign(x.mean((0, 1, 2)))
+            self.scale = x.detach().std()
+        return (x - self.shift) / (1 if self.scale is None else self.scale)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize("free", [1400 << 10, 512 << 10], ids=["its forward pass fits", "not even that"])
+def test_what_a_layer_takes_from_a_batch_that_does_not_fit_is_not_lost_in_silence(free, device, monkeypatch):
+    monkeypatch.setattr(replayed, "_LARGE_BATCH", 0)
+    history(network(expected := SetByItsFirstBatch()), [32])
+    model = network(layer := SetByItsFirstBatch())
+    before = arrays(model.trainable_variables)
+    leave_free(monkeypatch, device, free)
+    with pytest.raises(torch.OutOfMemoryError, match="Even with recomputation") as failure:
+        history(model)
+    assert_equal(model.trainable_variables, before)
+    assert ("make the model anew" in str(failure.value)) == (free < 1 << 20)
+    if free > 1 << 20:
+        assert_equal([layer.shift, layer.scale], [expected.shift, expected.scale])
 
 
 def test_gradients_wait_on_the_host_if_the_adapter_has_no_room_for_them(device, monkeypatch, counters):

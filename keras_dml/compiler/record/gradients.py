@@ -127,6 +127,7 @@ class GradientLog:
         self._first_node = torch_compat.next_node_number()
         self._spent_leaves: set[int] = set()  # Those to which a backward pass has led that frees its saved tensors.
         self.is_over = False  # Whether the step has returned.
+        self.forward_length: int | None = None  # The instructions before its first backward pass.
 
     def is_new(self, node: Any) -> bool:
         """Whether the step has made this node of autograd's."""
@@ -167,6 +168,8 @@ class GradientLog:
         """Note a backward pass. Returns whether it may add to a gradient that the step has not cleared."""
         if self.is_over:
             return False
+        if self.forward_length is None:
+            self.forward_length = len(self._tape.instructions)
         nodes = nodes_from(roots)
         if not all(self.is_new(x) or hasattr(x, "variable") for x in nodes):
             self._tape.refuse(_REACHES_OUT)

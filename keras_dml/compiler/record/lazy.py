@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from keras_dml import layout, torch_compat
@@ -23,12 +24,13 @@ from keras_dml.engines.base import LOCK
 from keras_dml.operands import Buffer, Operand, Role
 from keras_dml.primitives import movement, pointwise
 from keras_dml.primitives.base import Primitive
-from keras_dml.runtime import native
+from keras_dml.runtime import errors, native
 from keras_dml.tensors import buffers, sharing, wrappers
 from keras_dml.torch_compat import OpOverload
 
 RunOnce = Callable[[Graph], Sequence[Tensor]]  # It is given a graph that has no inputs.
 _Values = dict[Buffer, Tensor]
+_NOT_RUN = "If your code keeps anything from its first batch, make the model anew: none of that was computed."
 
 
 class _Gradient(NamedTuple):
@@ -83,12 +85,15 @@ class LazyTape(Tape):
     In that case they run, and the step goes on as on any tape. Python runs once either way.
     """
 
-    def __init__(self, run_once: RunOnce, is_gated: bool = False, makes_state: bool = False) -> None:
+    def __init__(
+        self, run_once: RunOnce, is_gated: bool = False, makes_state: bool = False, has_user_code: bool = False
+    ) -> None:
         """A step that `makes_state`, as a first one does, may keep any tensor that it writes in place."""
         super().__init__(is_gated)
         self.is_pending = True
         self._run_once = run_once
         self._makes_state = makes_state
+        self._has_user_code = has_user_code
         self._new_state: set[Buffer] = set()
         self._inputs: dict[Buffer, Tensor] = {}
         self._regions: dict[Buffer, tuple[int, int]] = {}  # Where the state and the inputs are.
@@ -195,7 +200,7 @@ class LazyTape(Tape):
 
     def abandon(self) -> None:
         """Drop the step's kernels, except those that `_salvaged` has."""
-        self._settle(self._salvaged, is_over=True)
+        self._settle(lambda living, _: self._salvaged(living), is_over=True)
 
     def _settle(self, run: Callable[[Sequence[Buffer], Sequence[Operand]], _Values], is_over: bool = False) -> None:
         """Give values to the tensors that live on. `run` is given their buffers, and the gradients apart from those."""
@@ -214,11 +219,11 @@ class LazyTape(Tape):
                     values = self._fill(living, run([x for x in living if x in self._written], alone))
                     for each in gradients:
                         each.put_back(values)
-            except BaseException:
+            except BaseException as error:
                 living = self.living()
                 self._stop_watching()
                 with contextlib.suppress(Exception), native.raw_mode(), torch_compat.no_torch_function():
-                    values = self._salvaged([x for x in living if x in self._written])
+                    values = self._after_failure(error, [x for x in living if x in self._written])
                     self._placeholders.claim({x: living[x] for x in living if x in values or x not in self._written})
                     self._fill(living, values)
                 raise
@@ -261,18 +266,30 @@ class LazyTape(Tape):
         graph = Graph([], [each.renamed(names) for each in instructions], outputs, len(gradients))
         return {x.buffer: tensor for x, tensor in zip(outputs, self._run_once(graph), strict=True)}
 
-    def _salvaged(self, living: Sequence[Buffer], *_: object) -> _Values:
-        """After a failure: the tensors that depend on no argument, such as the variables that the step has made."""
+    def _after_failure(self, error: BaseException, living: Sequence[Buffer]) -> _Values:
+        """If the step was too large to start, its forward pass runs, since the user's code may count on that."""
+        if self._has_user_code and errors.is_before_step(error):
+            try:
+                return self._salvaged(living, len(self.instructions[: self.gradients.forward_length]))
+            except torch.OutOfMemoryError:
+                error.args = (f"{error} {_NOT_RUN}",)
+        return self._salvaged(living)
+
+    def _salvaged(self, living: Sequence[Buffer], first: int = 0) -> _Values:
+        """Run the `first` instructions, and later ones that depend on no argument, as a new variable's do."""
         spoilt = set(self._inputs)
+        sound: set[Buffer] = set()
         made: set[Buffer] = set()
         kept = []
-        for each in self.instructions:
+        for at, each in enumerate(self.instructions):
             results = {x.buffer for x in each.writes if x.buffer.role is Role.TEMPORARY}
-            if spoilt.isdisjoint(each.buffers) and len(results) == len(each.writes):
+            if is_sound := spoilt.isdisjoint(each.buffers) and len(results) == len(each.writes):
+                sound |= results
+            else:
+                spoilt |= results - sound  # One that has been made keeps its first values.
+            if is_sound or at < first:
                 kept.append(each)
                 made |= results
-            else:
-                spoilt |= results - made  # One that has been made keeps its first values.
         return self._run(kept, [x for x in living if x in made])
 
 

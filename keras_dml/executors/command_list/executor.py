@@ -18,7 +18,7 @@ from keras_dml.executors.command_list.lazy_outputs import LazyOutputs
 from keras_dml.executors.command_list.placed import PlacedSchedule
 from keras_dml.executors.command_list.schedule import Schedule
 from keras_dml.executors.fitting import Attempt
-from keras_dml.runtime import native, queues, recovery
+from keras_dml.runtime import errors, native, queues, recovery
 from keras_dml.tensors import buffers
 
 # A list that is evicted after one run leaves more room the next time: other work between the steps needs it.
@@ -116,7 +116,7 @@ class CommandList:
                 self.costs = len(plan.launches), packing.peak([packing.Lifetime(x.size, *lives[x]) for x in lives])
                 return PlacedSchedule(places, plan, groups)
         try:
-            raise failure or fitting.does_not_fit(self.graph)
+            raise failure or errors.does_not_fit(self.device)
         finally:
             del failure  # It would make a cycle with this frame.
 
