@@ -124,7 +124,7 @@ def fault(monkeypatch):
                 return execute(op, args, kwargs)
             return change(lambda op, *args, **kwargs: execute(op, args, kwargs), *args, **kwargs)
 
-        monkeypatch.setattr(Interpreter, "__init__", lambda self, graph: interpret(self, graph, faulty))
+        monkeypatch.setattr(Interpreter, "__init__", lambda self, graph, *_: interpret(self, graph, faulty))
         if eager:
             monkeypatch.setattr(native, "execute", faulty)
 
