@@ -12,7 +12,7 @@ from tests.compiler.fusion.test_matmuls import tiles, whole
 def test_no_phi_of_a_product_names_itself(tile, device, monkeypatch):
     recording = fused(lambda a: [(a @ a).relu(), a.sum(0)], [whole(device, 170, 170)], always(tile))
     code, write = [], bitcode.Module.write
-    monkeypatch.setattr(bitcode.Module, "write", lambda self, given: code.extend(self.code) or write(self, given))
+    monkeypatch.setattr(bitcode.Module, "write", lambda self, *given: code.extend(self.code) or write(self, *given))
     for each in recording.executable.graph.instructions:
         generate(each.op.program).finish()
     phis = [(result, operands) for result, kind, operands in code if kind == bitcode.PHI]
