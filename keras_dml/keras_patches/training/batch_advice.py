@@ -23,6 +23,7 @@ from keras_dml.runtime import pool, recovery, usage
 _BATCH = "_failed_batch"
 _AIM = 0.97
 _NEAR = 0.9
+_FULL = 0.95  # Of the room. Part of a need does not grow with the batch, so the rest may be a tenth more rows.
 
 
 def note_batch(error: BaseException, get: Callable[[], Any], eagerness: str | None) -> None:
@@ -92,7 +93,7 @@ def _largest(rows: int, need: Callable[[int], float], room: float) -> int:
         if (found := need(rows)) > room:
             too_many = rows
             rows = int(rows * min(_AIM * room / found, _NEAR)) if found < math.inf else (rows + 2 * fits) // 3
-        elif found > _NEAR * room:
+        elif found > _FULL * room:
             return rows
         else:
             fits = rows
