@@ -1,6 +1,5 @@
 """Our matmul in float16 arithmetic is nearly as accurate as that in float32, over all of float16's range."""
 
-import functools
 import random
 
 import keras
@@ -25,6 +24,7 @@ from keras_dml.runtime import queues
 from tests.compiler.fusion.comparing import as_on, assert_within_rounding, check, fused, use_target
 from tests.compiler.fusion.test_lean_tiles import convolved
 from tests.compiler.fusion.test_matmuls import whole
+from tests.compiler.steps import forget_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -132,9 +132,7 @@ class TestChoosing:
     def own_shaders(self, monkeypatch, timed):
         """Lets a test spoil the code generator: it shares no shader with others. The packed kernel is the fastest."""
         monkeypatch.setattr(programs, "_pipelines", type(programs._pipelines)())
-        monkeypatch.setattr(programs, "_made", {})
-        monkeypatch.setattr(programs, "shader_of", programs.shader_of.__wrapped__)
-        monkeypatch.setattr(programs, "_generated", functools.lru_cache(1)(programs.generate))
+        forget_kernels(monkeypatch)
         timed(0.5)
 
     @staticmethod
