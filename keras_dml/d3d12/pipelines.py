@@ -12,7 +12,7 @@ from keras_dml.d3d12.resources import Descriptors
 
 _PIPELINE_DESC = struct.Struct("@PPNIPNI0Q")
 _VIEW_DESC = struct.Struct("@IIQIIQI0Q")
-_FORMATS = {4: 0, 2: 57, 1: 62}  # By an element's bytes: a structured view, R16_UINT and R8_UINT.
+_FORMATS = {2: 57, 1: 62}  # By an element's bytes: R16_UINT and R8_UINT. A view of larger ones is structured.
 _BUFFER = 1
 
 
@@ -53,7 +53,8 @@ class ShaderKernel:
     def rebind(self, place: Descriptors, dispatch: Dispatch) -> None:
         regions = filter(None, (*dispatch.inputs, *dispatch.outputs))
         for at, ((resource, offset, length), size) in enumerate(zip(regions, self._sizes, strict=True)):
-            desc = _VIEW_DESC.pack(_FORMATS[size], _BUFFER, offset // size, length // size, 4 * (size == 4), 0, 0)
+            stride = 0 if size in _FORMATS else size
+            desc = _VIEW_DESC.pack(_FORMATS.get(size, 0), _BUFFER, offset // size, length // size, stride, 0, 0)
             self._create_view(resource, None, desc, place.cpu + at * self._apart)
 
     def record(self, commands: com.Object, place: Descriptors, dispatch: Dispatch) -> None:

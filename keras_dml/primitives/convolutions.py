@@ -14,12 +14,12 @@ from keras_dml.primitives import directml
 from keras_dml.primitives.base import Primitive
 from keras_dml.primitives.directml import DirectMLCall, Ints
 from keras_dml.primitives.linear import ALWAYS, element, epilogue, matmul_axes
-from keras_dml.primitives.lowering import ZERO, At, Lowering, Output, Read, over, placed, rounded, under
+from keras_dml.primitives.lowering import UNROLLED, ZERO, At, Lowering, Output, Read, over, placed, rounded, under
 from keras_dml.runtime.native import aten
 
 _CONVOLUTION = 53
 _CROSS_CORRELATION = 1
-_UNROLLED_TAPS = 25
+_UNROLLED_TAPS = 9
 
 
 class Convolution(NamedTuple):
@@ -57,9 +57,14 @@ class Convolution(NamedTuple):
         def value(read: Read, at: At) -> Node:
             def term(tap: At) -> Node:
                 pixel = self._pixel(read, at[0], at[1], at[2:], tap)
-                return apply(Op.MUL, pixel, read(self.weight, [at[1], indices.number(0), *tap]))
+                return apply(Op.PRODUCT, pixel, read(self.weight, [at[1], indices.number(0), *tap]))
 
-            total = over(Op.ADD, self.weight.shape[2:], term, _UNROLLED_TAPS)
+            def row(y: At) -> Node:
+                return over(Op.ADD, [width], lambda x: term([*y, *x]))
+
+            height, width = self.weight.shape[2:]
+            is_by_rows = width <= UNROLLED and height * width > _UNROLLED_TAPS
+            total = over(Op.ADD, [height], row, 1) if is_by_rows else over(Op.ADD, [height, width], term, _UNROLLED_TAPS)
             return rounded(apply(Op.ADD, total, read(self.bias, at[1:2])) if self.bias else total, self.out)
 
         return Lowering([Output(self.out, value)], [None] * (3 if self.bias else 2))

@@ -85,8 +85,7 @@ def compile(queue: Queue, programs: Iterable[Program]) -> Work[dict[Program, Sha
 
     def end(program: Program) -> Work[None]:
         pipeline = yield from background.result_of(tasks[program])
-        sizes = [4] * len(program.inputs) + [x.itemsize for x in program.outputs]
-        kernel = ShaderKernel(queue, pipeline, sizes, shader_of(program).constants, program.grid)
+        kernel = ShaderKernel(queue, pipeline, program.strides, shader_of(program).constants, program.grid)
         found[program] = _made[queue, program] = kernel
 
     new = [program for program in known if program not in found]

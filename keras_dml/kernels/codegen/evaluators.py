@@ -1,6 +1,6 @@
 """Write a matmul's expressions for many rows, columns and slices, without repeating what those share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from keras_dml.kernels.dxil.builder import Scalar
@@ -13,6 +13,8 @@ _SHORT_BITS = 15
 
 class Writer(Protocol):
     """What writes single nodes and stores."""
+
+    lengths: Mapping[int, int]  # The words in an element of each view that has vectors.
 
     def value(self, node: Node, args: list[Scalar]) -> Scalar: ...
 

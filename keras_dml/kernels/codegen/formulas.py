@@ -119,6 +119,8 @@ FORMULAS: dict[Op, Callable[..., Scalar]] = {
     Op.MINIMUM: _plain("min"),
     Op.ABS: _plain("abs"),
     Op.SUB: lambda a, b: a + b * _minus_one(b),
+    Op.PRODUCT: _plain("mul"),
+    Op.MULTIPLY_ADD: Scalar.times_plus,
     Op.REMAINDER: _remainder,
     Op.WHERE: lambda condition, a, b: a.where(condition.op("ne", 0), b),
     Op.ISNAN: lambda x: _flag(_is_nan(x)),

@@ -4,22 +4,22 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import torch
 
 from keras_dml.kernels.codegen import tiling, totals
 from keras_dml.kernels.codegen.formulas import FORMULAS
 from keras_dml.kernels.dxil.bitcode import FLOAT, I32
-from keras_dml.kernels.dxil.builder import Scalar, Shader, Size, View
-from keras_dml.kernels.ir import expressions, indices
+from keras_dml.kernels.dxil.builder import Scalar, Shader, Size, Vector, View
+from keras_dml.kernels.ir import expressions, indices, vectors
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, depends_on, loads, scalars, walk
 from keras_dml.kernels.ir.program import THREADS, TILE, Loop, Matmul, Program, Store, nodes_of, periods
 
 Values = dict[Node, Scalar]
-_UNROLLED = 48  # Terms of up to this many nodes are taken four at a time, so that their loads overlap.
+_UNROLLED = 192  # Terms are taken several at a time, so that their loads overlap, up to this many nodes.
 _AT_ONCE = 4
-_MAX_LOADS = 32  # Those that a streaming thread has on their way at once. More would spill on a small GPU.
+_MAX_LOADS = 32  # The words that a thread has on their way at once. More would spill on a small GPU.
 _WAYS = 8
 _SMALL = 5
 _LONG = 1 << 20  # In elements or terms.
@@ -28,12 +28,13 @@ _COMMON = {expressions.literal(x * sign) for x in (0.0, 0.5, 1.0, 2.0, math.inf)
 
 def generate(program: Program) -> Shader:
     """A program's shader. Narrow elements are stored through typed views."""
-    views = [View(FLOAT if x is torch.float32 else I32) for x in program.inputs]
-    views += [View(FLOAT if x is torch.float32 else I32, x.itemsize < 4) for x in program.outputs]
+    dtypes = (*program.inputs, *program.outputs)
+    strides = zip(dtypes, program.strides, strict=True)
+    views = [View(FLOAT if x is torch.float32 else I32, size < 4, max(size // 4, 1)) for x, size in strides]
     shader = Shader(THREADS, views)
     (width, height) = program.grid
     group = shader.group(0) + shader.group(1) * Size(width, "grid") if height > 1 else shader.group(0)
-    writer = _LoopWriter(shader, (*program.inputs, *program.outputs))
+    writer = _LoopWriter(shader, dtypes, dict(program.vectors))
     for number, loop in enumerate(program.loops):
         groups = Size(loop.groups, "groups", number)
         with shader.when(group.op("below", groups)) if program.loops[1:] else contextlib.nullcontext():
@@ -57,7 +58,7 @@ def _has_windows(loop: Loop) -> bool:
     It is bound by that arithmetic, which takes a quarter longer with numbers that the driver does not know.
     """
     divisors = {n for x in loop.nodes if x.op is Op.DIV_MOD for n in x.params[: 1 + indices.wraps(x)]}
-    is_long = loop.size * (loop.plan.extent if loop.plan else 1) >= _LONG
+    is_long = loop.size * loop.width * (loop.plan.extent if loop.plan else 1) >= _LONG
     return is_long and sum(n > _SMALL and n.bit_count() > 1 for n in divisors) >= 3
 
 
@@ -73,7 +74,8 @@ def _depending_on(variable: Node, nodes: Iterable[Node]) -> set[Node]:
 class _LoopWriter:
     """Writes loops into a shader."""
 
-    def __init__(self, shader: Shader, dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(self, shader: Shader, dtypes: Sequence[torch.dtype], lengths: Mapping[int, int]) -> None:
+        self.lengths = lengths
         self._shader = shader
         self._dtypes = dtypes
         self._thread = shader.thread()
@@ -83,6 +85,7 @@ class _LoopWriter:
 
     def loop(self, loop: Loop | Matmul, group: Scalar) -> None:
         self._number += 1
+        loop = loop._replace(stores=vectors.with_vector_stores(loop.stores, self.lengths))
         self._is_built_in = isinstance(loop, Loop) and _has_windows(loop)
         if isinstance(loop, Matmul):
             tiling.write(self._shader, self, loop, group)
@@ -166,8 +169,7 @@ class _LoopWriter:
     ) -> None:
         """Adds the reductions to `values`. If the element `exists`, it makes some stores for each term meanwhile."""
         j = indices.variable("j", plan.extent)
-        terms = [x.args[0] for x in reductions]
-        roots = [*terms, *nodes_of(stores)]
+        roots = [*(term for x in reductions for term in x.args), *nodes_of(stores)]
         nodes = walk(roots, values)
         varying = _depending_on(j, nodes)
         self._compute([x for x in nodes if x not in varying], values)
@@ -176,41 +178,34 @@ class _LoopWriter:
         # Those whose address waits for another come last.
         fetched = sorted(loads(x for x in nodes if x in varying), key=lambda x: bool(loads(walk(x.args))))
 
-        def take(places: Sequence[Scalar], sums: Sequence[Scalar], is_real: Scalar | None = None) -> list[Scalar]:
+        words = sum(self.lengths.get(x.view, 1) for x in fetched) or 1
+        count = -(-plan.extent // plan.lanes)
+        unroll = max(min(_AT_ONCE, _UNROLLED // len(varying), _MAX_LOADS // words), 1)
+        if plan.is_streaming:
+            most = max(min(_MAX_LOADS // words, count), 1)
+            unroll = next((x for x in range(most, most // 2, -1) if not count % x), most)
+        is_even = plan.is_streaming and not plan.extent % (plan.lanes * unroll)
+
+        def take(_: Scalar, first: Scalar, *sums: Scalar) -> list[Scalar]:
             """All the loads come before any use. In another order a driver may wait for each, to save registers."""
-            turns = [{**values, j: x} for x in places]
+            *places, following = itertools.accumulate([lanes] * unroll, Scalar.__add__, initial=first)
+            are_real = [None if is_even else x.op("below", self._size(plan.extent, "extent")) for x in places]
+            turns = [{**values, j: x.where(real, lane) if real else x} for x, real in zip(places, are_real, strict=True)]
             for load, now in itertools.product(fetched, turns):
                 self._compute([load], now)
-            for now in turns:
+            for now, is_real in zip(turns, are_real, strict=True):
                 self._compute(roots, now)
-                sums = totals.joined(reductions, sums, totals.of_terms(reductions, [now[x] for x in terms]))
-            if stores:
+                more = totals.joined(reductions, sums, totals.of_terms(reductions, now))
+                sums = tuple(x.where(is_real, old) if is_real else x for x, old in zip(more, sums, strict=True))
+            for now, is_real in zip(turns, are_real, strict=True) if stores else ():
                 with self._shader.when(exists & is_real if is_real else exists):
-                    for now, x in itertools.product(turns, stores):
+                    for x in stores:
                         self.store(x.view, now[x.address], now[x.value])
-            return list(sums)
+            return [following, *sums]
 
-        def take_several(turn: Scalar, first: Scalar, *sums: Scalar) -> list[Scalar]:
-            *places, following = itertools.accumulate([lanes] * unroll, Scalar.__add__, initial=first)
-            return [following, *take(places, sums)]
-
-        def take_if_real(turn: Scalar, first: Scalar, *sums: Scalar) -> list[Scalar]:
-            is_real = first.op("below", self._size(plan.extent, "extent"))
-            pairs = zip(take([first], sums, is_real), sums, strict=True)
-            return [first + lanes, *(x.where(is_real, old) for x, old in pairs)]
-
-        unroll = _AT_ONCE if len(varying) <= _UNROLLED else 1
-        if plan.is_streaming:
-            most = max(min(_MAX_LOADS // max(len(fetched), 1), plan.extent // plan.lanes), 1)
-            unroll = next((x for x in range(most, most // 2, -1) if not plan.extent // plan.lanes % x), most)
         nothing = (expressions.neutral(REDUCTIONS[x.op], x.is_float) for x in reductions for _ in range(scalars(x)))
         state = [lane, *(self.value(x, []) for x in nothing)]
-        left = -(-plan.extent // plan.lanes)
-        if unroll > 1:
-            turns = plan.extent // plan.lanes // unroll
-            state = self._shader.repeat(self._size(turns, "turns"), take_several, state)
-            left -= turns * unroll
-        sums = self._shader.repeat(self._size(left, "left"), take_if_real, state)[1:]
+        sums = self._shader.repeat(self._size(-(-count // unroll), "turns"), take, state)[1:]
         if plan.lanes > 1:
             sums = self._combine(reductions, sums, plan, lane)
         values.update(zip(reductions, (own[0] for own in totals.parted(reductions, sums)), strict=True))
@@ -259,6 +254,11 @@ class _LoopWriter:
             return self._thread.constant(params[0])
         if op is Op.LOAD:
             return self._shader.load(node.view, args[0])
+        if op is Op.COMPONENT:
+            assert isinstance(args[0], Vector)
+            return args[0].parts[params[0]]
+        if op is Op.VECTOR:
+            return Vector(args)
         if op is Op.AFFINE:
             factors = [self._of_index(factor, "factor", x) for x, factor in zip(node.args, params[1:], strict=True)]
             parts = [x * factor if factor > 1 else x for x, factor in zip(args, factors, strict=True)]

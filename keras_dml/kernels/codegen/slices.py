@@ -7,7 +7,7 @@ from typing import TypeVar
 from keras_dml.kernels.codegen.evaluators import Evaluator, Hoister, Values, Writer, bound
 from keras_dml.kernels.dxil.bitcode import FLOAT, HALF
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
-from keras_dml.kernels.ir import expressions, indices, program, vectorize
+from keras_dml.kernels.ir import expressions, indices, vectorize, vectors
 from keras_dml.kernels.ir.nodes import Op, depends_on, walk
 from keras_dml.kernels.ir.program import THREADS, Matmul
 
@@ -20,10 +20,8 @@ Place = TypeVar("Place", Scalar, int)
 class Side:
     """The slices of one operand. The elements of a thread lie together there, 16 bytes at a time."""
 
-    def __init__(self, shader: Shader, matmul: Matmul, axis: int, batch: Scalar, block: Scalar) -> None:
-        variables = matmul.sizes.variables
+    def __init__(self, shader: Shader, writer: Writer, matmul: Matmul, axis: int, batch: Scalar, block: Scalar) -> None:
         self._thread = thread = shader.thread()
-        operand = matmul.operands[axis]
         self._tile = tile = matmul.tile
         self._shader = shader
         self._batch = batch
@@ -36,17 +34,17 @@ class Side:
         self.row = self.length + together  # Spare ones spread the banks.
         self._run = min(self.count, together)
         self._lane = thread % tile.across if axis else thread // tile.across
+        if tile.z:
+            self._lane = thread // 2 % tile.across if axis else thread // (2 * tile.across) * 2 + thread % 2
         self.width = matmul.width if axis else 1
+        self._together = matmul.width if axis else self._run  # The neighbouring places that a thread has.
         self._size = Size(matmul.sizes[1 + axis] // self.width, "side", axis)
-        self._memory = shader.shared(self.type, tile.depth * self.row)
-        own, terms = (program.pieces_fetched(operand, x, variables) for x in (variables[1 + axis], variables[3]))
-        self._variables = [variables[0], variables[1 + axis], variables[3]]
-        self._operands = [operand]
-        along = 2 if terms < own else 1  # What neighbouring threads differ in.
+        self.words = tile.depth * self.row
+        self._memory = shader.shared(self.type, tile.stages * self.words)
+        self._variables, operands = vectorize.fetched(matmul, axis)
+        self._operands = vectors.with_vector_loads(operands, writer.lengths)
+        along = 1 + matmul.fetches[axis].is_along_terms
         elements = self.length * tile.depth // THREADS
-        if elements > 1 and self._variables[along].max_value % 2 and vectorize.loads_halves(operand):
-            self._operands = vectorize.even_and_odd(operand, self._variables[along])
-            self._variables[along] = vectorize.halved(self._variables[along])
         both = len(self._operands)
         self._wide, self._deep = (1, both) if along == 2 else (both, 1)  # The elements of one share.
         self._given: Values = {}
@@ -118,8 +116,8 @@ class Side:
         return is_tight and not any(depends_on(x, "m") or depends_on(x, "n") for x in divisions)
 
     def _slot(self, place: Place) -> Place:
-        lane = place // self.width % self._lanes
-        turn = place // (self._lanes * self.width) * self.width + place % self.width
+        lane = place // self._together % self._lanes
+        turn = place // (self._lanes * self._together) * self._together + place % self._together
         return turn // self._run * (self._lanes * self._run) + lane * self._run + turn % self._run
 
     def fetch(self, evaluate: Evaluator, number: Scalar) -> Share:
@@ -132,12 +130,12 @@ class Side:
             found += [(evaluate.start(operand, given), terms[depth]) for operand in self._operands]
         return found
 
-    def stash(self, share: Share, scale: Scalar | None) -> None:
+    def stash(self, share: Share, scale: Scalar | None, stage: Scalar | None) -> None:
         for slot, (finish, term) in zip(self._slots, share, strict=True):
             terms = Size(self._terms // self._deep, "terms")
             x = finish().where(term.op("below", terms), 0) if self._terms % self._tile.depth else finish()
             x = x.cast("fptrunc", HALF) if self.type == HALF else x
-            self._shader.write(self._memory, slot, x * scale if scale else x)  # A cast would not overflow to infinity.
+            self._shader.write(self._memory, slot + stage * self.words if stage else slot, x * scale if scale else x)  # A cast would not overflow to infinity.
 
     def start(self, depth: Scalar) -> Scalar:
         """The slot of this thread's first factor for a term."""
@@ -149,8 +147,10 @@ class Side:
         return [self._shader.read(self._memory, slot) for slot in slots]
 
     def place(self, number: Scalar) -> Scalar:
-        """One of this thread's rows, columns or pairs of columns."""
-        return self._block * (self.length // self.width) + self._lane + number * self._lanes
+        """One of this thread's rows, columns or runs of columns."""
+        run = self._together // self.width
+        within = (number // run * self._lanes + self._lane) * run + number % run
+        return self._block * (self.length // self.width) + within
 
     def has(self, place: Scalar) -> Scalar:
         """Whether a `place` exists."""
@@ -174,14 +174,14 @@ class Slices:
         evaluate = self._hoister if self._tile.is_lean else Evaluator(self._writer)
         return [side.fetch(evaluate, number) for side in self.sides]
 
-    def stash(self, shares: Sequence[Share], scale: Scalar | None = None) -> None:
+    def stash(self, shares: Sequence[Share], scale: Scalar | None = None, stage: Scalar | None = None) -> None:
         """Put a slice in shared memory, for all threads."""
         for side, share in zip(self.sides, shares, strict=True):
-            side.stash(share, scale)
+            side.stash(share, scale, stage)
         self._shader.barrier()
 
-    def starts(self, depth: Scalar) -> list[Scalar]:
-        return [side.start(depth) for side in self.sides]
+    def starts(self, depth: Scalar, stage: Scalar | None = None) -> list[Scalar]:
+        return [side.start(depth) + stage * side.words if stage else side.start(depth) for side in self.sides]
 
     def pairs(self, starts: Iterable[Scalar], is_widened: bool = False) -> Iterable[tuple[Scalar, ...]]:
         """The two factors of one term, for each of this thread's results."""

@@ -4,6 +4,7 @@ Its threads form a grid, which repeats over the tile. Terms are added in order, 
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from keras_dml.kernels.codegen import packed
@@ -12,7 +13,7 @@ from keras_dml.kernels.codegen.slices import Side, Slices
 from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
 from keras_dml.kernels.ir import expressions, program
-from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, Matmul
+from keras_dml.kernels.ir.program import Matmul, accumulator
 
 
 def _position(matmul: Matmul, group: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
@@ -31,23 +32,24 @@ def _position(matmul: Matmul, group: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
 def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None:
     sizes = matmul.sizes
     batch, blocks = _position(matmul, group)
-    sides = [Side(shader, matmul, axis, batch, block) for axis, block in enumerate(blocks)]
+    sides = [Side(shader, writer, matmul, axis, batch, block) for axis, block in enumerate(blocks)]
     # A grid of several rows may have a few groups too many.
     exists = [batch.op("below", sizes.b)] if matmul.groups > program.MAX_GROUPS else []
     roots = [matmul.condition, *(node for each in matmul.stores for node in (each.address, each.value))]
     rows, columns = sides
     variables = sizes._replace(n=sizes.n // matmul.width).variables
+    few = min(matmul.tile.rows_at_once, rows.count)
 
     def finish_row(turn: Scalar, *totals: Scalar) -> list[Scalar]:
-        """Stores the first of the rows, and moves the others up. As a loop, it leaves a driver less to compile."""
+        """Stores the first few rows, and moves the others up. As a loop, it leaves a driver less to compile."""
         evaluate = Evaluator(writer)
-        row = rows.place(turn)
+        own_rows = [rows.place(turn * few + x) for x in range(few)]
+        own_columns = [columns.place(turn.constant(x)) for x in range(columns.count // matmul.width)]
         ready = []
-        for number in range(columns.count // matmul.width):
-            column = columns.place(turn.constant(number))
+        for number, (row, column) in enumerate(itertools.product(own_rows, own_columns)):
             own = totals[number * matmul.width :]
             given = bound([*zip(variables, (batch, row, column), strict=False)])
-            condition, *found = evaluate(roots, given | dict(zip((ACCUMULATOR, NEXT_ACCUMULATOR), own, strict=False)))
+            condition, *found = evaluate(roots, given | dict(zip(map(accumulator, range(matmul.width)), own, strict=False)))
             tests = [rows.has(row), columns.has(column)]
             tests += exists + ([] if expressions.value_of(matmul.condition) else [condition.op("ne", 0)])
             ready.append((tests, found))
@@ -56,32 +58,39 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
                 for each, place, x in zip(matmul.stores, found[::2], found[1::2], strict=True):
                     writer.store(each.view, place, x)
         # Zeros fill the last row: left as it is, it would make phis that name themselves, which vkd3d refuses.
-        return [*totals[columns.count :], *[shader.number(0, FLOAT)] * columns.count]
+        return [*totals[few * columns.count :], *[shader.number(0, FLOAT)] * (few * columns.count)]
 
     add_up = packed.totals if matmul.packed else _totals
-    shader.repeat(rows.count, finish_row, add_up(shader, Slices(shader, writer, matmul, sides), matmul))
+    shader.repeat(rows.count // few, finish_row, add_up(shader, Slices(shader, writer, matmul, sides), matmul))
 
 
 def _totals(shader: Shader, slices: Slices, matmul: Matmul) -> list[Scalar]:
     at_once = matmul.at_once
+    is_double = matmul.tile.stages == 2
 
-    def add(turn: Scalar, *totals: Scalar) -> list[Scalar]:
-        sums = list(totals)
-        for step in range(at_once):
-            sums = slices.add_term(slices.starts(turn * at_once + step), sums)
-        return sums
+    def add_slice(totals: Sequence[Scalar], stage: Scalar | None) -> list[Scalar]:
+        def add(turn: Scalar, *totals: Scalar) -> list[Scalar]:
+            sums = list(totals)
+            for step in range(at_once):
+                sums = slices.add_term(slices.starts(turn * at_once + step, stage), sums)
+            return sums
 
-    def add_slice(totals: Sequence[Scalar]) -> list[Scalar]:
+        if at_once == matmul.tile.depth:
+            return add(shader.thread().constant(0), *totals)
         return shader.repeat(matmul.tile.depth // at_once, add, totals) if at_once > 1 else slices.add_singly(totals)
 
     def advance(turn: Scalar, *totals: Scalar) -> list[Scalar]:
         """The next slice is on its way while this one is used."""
         shares = slices.fetch(turn + 1)
-        sums = add_slice(totals)
-        shader.barrier()
-        slices.stash(shares)
+        sums = add_slice(totals, turn & 1 if is_double else None)
+        if not is_double:
+            shader.barrier()
+        slices.stash(shares, None, (turn + 1) & 1 if is_double else None)
         return sums
 
-    slices.stash(slices.fetch(shader.thread().constant(0)))
+    slices.stash(slices.fetch(zero := shader.thread().constant(0)))
     totals = [shader.number(0, FLOAT)] * slices.results
-    return add_slice(shader.repeat(Size(slices.count - 1, "slices"), advance, totals))
+    if matmul.tile.once:
+        return shader.repeat(Size(slices.count, "slices"), advance, totals)
+    last = zero.constant(Size(slices.count - 1, "slices"))
+    return add_slice(shader.repeat(last, advance, totals), last & 1 if is_double else None)

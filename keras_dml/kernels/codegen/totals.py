@@ -1,6 +1,6 @@
 """The running total of a reduction: one scalar, or for squared deviations their sum, count and mean."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from keras_dml.kernels.codegen.formulas import FORMULAS
@@ -10,12 +10,24 @@ from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, scalars
 Item = TypeVar("Item")
 
 
-def of_terms(reductions: Sequence[Node], terms: Sequence[Scalar]) -> list[Scalar]:
-    """The totals of one term each. Like all here, those of several reductions follow one another in one list."""
-    pairs = zip(reductions, terms, strict=True)
-    return [
-        y for each, x in pairs for y in ((x.constant(0), x.constant(1), x) if each.op is Op.REDUCE_SQUARES else (x,))
-    ]
+def of_terms(reductions: Sequence[Node], values: Mapping[Node, Scalar]) -> list[Scalar]:
+    """The totals of one turn's terms. Like all here, those of several reductions follow one another in one list."""
+    found = []
+    for each in reductions:
+        terms = [values[x] for x in each.args]
+        found += _squares(terms) if each.op is Op.REDUCE_SQUARES else terms
+    return found
+
+
+def _squares(terms: Sequence[Scalar]) -> list[Scalar]:
+    """The total of a few terms, by Welford's formula."""
+    first, *rest = terms
+    total, mean = first.constant(0), first
+    for count, x in enumerate(rest, 2):
+        gap = x - mean
+        mean = gap.times_plus(x.constant(1 / count), mean)
+        total = (gap * (1 - 1 / count)).times_plus(gap, total)
+    return [total, first.constant(len(terms)), mean]
 
 
 def parted(reductions: Sequence[Node], totals: Sequence[Item]) -> list[list[Item]]:

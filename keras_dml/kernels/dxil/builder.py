@@ -41,6 +41,7 @@ class View(NamedTuple):
 
     element: Type
     is_typed: bool = False
+    length: int = 1  # If more, its elements are vectors.
 
 
 class Size(int):
@@ -132,6 +133,14 @@ class Scalar:
         return self.op("or", other)
 
 
+class Vector(Scalar):
+    """The words that one load gives, or that one store takes."""
+
+    def __init__(self, parts: Sequence[Scalar]) -> None:
+        super().__init__(parts[0].shader, parts[0].value)
+        self.parts = parts
+
+
 def _alignment(type_: Type) -> int:
     """As bitcode has it: one more than the logarithm of its bytes."""
     return 2 if type_ == HALF else 3
@@ -208,15 +217,17 @@ class Shader:
         row = structure(f"dx.types.ResRet.{_SUFFIX[type_]}", *[type_] * 4, I32)
         operands = self._handles[view], index.value, 0
         loaded = self.call(f"bufferLoad.{_SUFFIX[type_]}", 68, row, *operands, effects="readonly")
-        return self.add(type_, bitcode.EXTRACT, loaded.value, 0)
+        first, *rest = (self.add(type_, bitcode.EXTRACT, loaded.value, k) for k in range(self._views[view].length))
+        return Vector([first, *rest]) if rest else first
 
     def store(self, view: int, index: Scalar, x: Scalar) -> None:
-        (type_, is_typed) = self._views[view]
+        type_, is_typed, length = self._views[view]
         constant = self._module.constant
         if is_typed:  # It must be given all four components.
             operands: tuple = constant(I32), *[x.value] * 4, constant(I8, 15)
         else:
-            operands = 0, x.value, *[constant(type_)] * 3, constant(I8, 1)
+            values = [each.value for each in (x.parts if isinstance(x, Vector) else [x])]
+            operands = 0, *values, *[constant(type_)] * (4 - length), constant(I8, (1 << length) - 1)
         handle = self._handles[view]
         self.call(f"bufferStore.{_SUFFIX[type_]}", 69, VOID, handle, index.value, *operands, effects="writes")
 
@@ -290,8 +301,9 @@ class Shader:
         no = module.constant(I1, 0)
 
         def declaration(k: int, view: View) -> tuple:
-            name, kind, detail = ("typed", _TYPED, (0, 5)) if view.is_typed else ("buffer", _STRUCTURED, (1, 4))
-            symbol = module.constant(pointer(structure(f"{name}.{_SUFFIX[view.element]}", view.element)))
+            name, kind, detail = ("typed", _TYPED, (0, 5)) if view.is_typed else ("buffer", _STRUCTURED, (1, 4 * view.length))
+            element = structure(f"{name}.{view.length}.{_SUFFIX[view.element]}", *[view.element] * view.length)
+            symbol = module.constant(pointer(element))
             return node(k, symbol, "", 0, k, 1, kind, no, no, no, node(*detail))
 
         count = len(self.constants)

@@ -10,7 +10,7 @@ import torch
 
 from keras_dml.kernels.ir import expressions, indices
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, walk
-from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, Loop, Matmul
+from keras_dml.kernels.ir.program import Loop, Matmul, accumulator
 
 Values = dict[Node, np.ndarray]  # Each has a row for each sample, and a column for each term of a sum.
 _TERMS = 1 << 15  # For all the samples of a loop.
@@ -36,6 +36,8 @@ _FUNCTIONS: dict[Op, Callable[..., np.ndarray]] = {
     **{op: getattr(np, op.value) for op in Op if op.value.startswith(("logical", "bitwise"))},
     Op.SUB: np.subtract,
     Op.MUL: np.multiply,
+    Op.PRODUCT: np.multiply,
+    Op.MULTIPLY_ADD: lambda a, b, c: a.astype(np.float64) * b + c,
     Op.DIV: lambda a, b: a / b if a.dtype.kind == "f" else np.trunc(a / b),
     Op.REMAINDER: np.remainder,
     Op.NEG: lambda x: 0 - x,
@@ -70,6 +72,7 @@ _REDUCERS: dict[Op, np.ufunc] = {Op.REDUCE_ADD: np.add, Op.REDUCE_MUL: np.multip
 _ROUNDING = 2.0**-21
 _ERRORS = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.QUOTIENT, Op.ANY_QUOTIENT, Op.SQRT), (_ROUNDING, 0.0)),
+    **dict.fromkeys((Op.PRODUCT, Op.MULTIPLY_ADD), (_ROUNDING, 0.0)),
     **dict.fromkeys((Op.EXP, Op.SIGMOID), (4 * _ROUNDING, 0.0)),
     **dict.fromkeys((Op.LOG, Op.TANH, Op.ERF, Op.GELU, Op.ANGLE), (4 * _ROUNDING, 4 * _ROUNDING)),
     **dict.fromkeys((Op.SIN, Op.COS), (0.0, 8e-4)),
@@ -130,7 +133,7 @@ class Emulator:
         b, m, n, _ = matmul.sizes.variables
         columns = matmul.sizes._replace(n=matmul.sizes.n // matmul.width).variables[2]
         values = self._chosen([b, m, columns], matmul.sizes.k * matmul.width)
-        for number, total in enumerate((ACCUMULATOR, NEXT_ACCUMULATOR)[: matmul.width]):
+        for number, total in enumerate(map(accumulator, range(matmul.width))):
             own = {x: values[x] for x in (b, m) if x in values}
             own[n] = values.get(columns, np.zeros((1, 1), np.int64)) * matmul.width + number
             if n.op is not Op.VARIABLE:
@@ -182,7 +185,7 @@ class Emulator:
         if op is Op.POSITION:
             return np.clip(args[0] + params[0] * (args[0] < 0), 0, params[0] - 1)
         if op is Op.REDUCE_SQUARES:
-            return np.var(args[0], 1, np.float64, keepdims=True) * node.plan.extent
+            return np.var(np.hstack(np.broadcast_arrays(*args)), 1, np.float64, keepdims=True) * node.plan.extent * len(args)
         if op in REDUCTIONS:
             return _reduced(_REDUCERS[op], args[0], node.plan.extent)
         return _FUNCTIONS[op](*args)

@@ -34,6 +34,8 @@ def apply(op: Op, *args: Node) -> Node:
     """A scalar operation on these arguments."""
     if op is Op.WHERE and (chosen := value_of(args[0])) is not None:
         return args[1] if chosen else args[2]
+    if op is Op.ADD and args[1].op is Op.PRODUCT:
+        return apply(Op.MULTIPLY_ADD, *args[1].args, args[0])
     if op is Op.MUL and 1 in map(value_of, args):
         return args[value_of(args[0]) == 1]
     return make(op, args, is_float=op in _TO_FLOAT or (args[-1].is_float and op not in _TO_INTEGER))
@@ -90,7 +92,7 @@ def _with_args(node: Node, args: tuple[Node, ...]) -> Node:
         return indices.affine(zip(args, node.params[1:], strict=True), node.params[0])
     if node.op in _OF_ONE_INDEX:
         return _OF_ONE_INDEX[node.op](args[0], *node.params)
-    if node.op is Op.LOAD or node.op in REDUCTIONS:
+    if node.op in (Op.LOAD, Op.COMPONENT) or node.op in REDUCTIONS:
         return make(node.op, args, node.params, node.source, node.is_float)
     return apply(node.op, *args)
 

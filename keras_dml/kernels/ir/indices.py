@@ -17,6 +17,10 @@ def number(value: int) -> Node:
     return make(Op.AFFINE, (), (value,), max_value=value)
 
 
+def is_number(x: Node) -> bool:
+    return x.op is Op.AFFINE and not x.args
+
+
 def variable(name: str, size: int) -> Node:
     """A loop's counter. A kernel's is "i", a reduction's is "j", and a matmul has "b", "m", "n" and "k"."""
     return make(Op.VARIABLE, (), (size,), name, max_value=size - 1) if size > 1 else number(0)

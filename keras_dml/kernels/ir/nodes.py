@@ -26,14 +26,18 @@ class Op(str, enum.Enum):
     LITERAL = "literal"  # An integer, or a float's bits.
     LOAD = "load"
     ACCUMULATOR = "accumulator"  # Which of a thread's neighbouring columns of a matmul it is for.
+    COMPONENT = "component"  # Which word of a vector it is. Only the code generator makes this and the next.
+    VECTOR = "vector"
     REDUCE_ADD = "reduce_add"  # A `ReductionPlan`.
     REDUCE_MUL = "reduce_mul"
     REDUCE_MAXIMUM = "reduce_maximum"
-    REDUCE_SQUARES = "reduce_squares"  # The sum of the terms' squared deviations from their mean.
+    REDUCE_SQUARES = "reduce_squares"  # The sum of the terms' squared deviations from their mean. It may take several at a time.
     # Scalar operations, each with a line in `codegen.formulas`.
     ADD = "add"
     SUB = "sub"
     MUL = "mul"
+    PRODUCT = "product"  # A term of a dot product, which need not be rounded before it is added.
+    MULTIPLY_ADD = "multiply_add"
     DIV = "div"
     REMAINDER = "remainder"
     NEG = "neg"

@@ -29,8 +29,15 @@ TILE = 16  # The side of a group's square of elements, where a loop transposes.
 MAX_GROUPS = 65535  # Along one axis of a dispatch.
 MAX_VIEW = 1 << 27  # The elements that Direct3D promises to a view.
 SECTOR = 8  # The elements that a GPU fetches together.
-ACCUMULATOR = make(Op.ACCUMULATOR, (), (0,), is_float=True)  # A matmul's sum, in its epilogue.
-NEXT_ACCUMULATOR = make(Op.ACCUMULATOR, (), (1,), is_float=True)  # That of the next column.
+MAX_TOTALS = 16  # The running totals of one kernel's reductions. Each takes 1 KiB of shared memory.
+
+
+def accumulator(column: int) -> Node:
+    """A matmul's sum in its epilogue, for one of a thread's neighbouring columns."""
+    return make(Op.ACCUMULATOR, (), (column,), is_float=True)
+
+
+ACCUMULATOR = accumulator(0)
 
 
 class Store(NamedTuple):
@@ -106,6 +113,7 @@ class Loop(NamedTuple):
     row: int = 0  # If not 0, some loads are contiguous across rows of this length, and so a group takes a tile.
     unroll: int = 1  # The elements of one thread.
     apart: int = THREADS  # From one of those to the next, unless it has tiles. It is a multiple of `THREADS`.
+    width: int = 1  # How many elements or terms `vectorize` has made into one.
 
     @property
     def groups(self) -> int:
@@ -132,7 +140,7 @@ class Loop(NamedTuple):
     def heading(self, names: Mapping[Node, str]) -> str:
         tiles = f" in tiles across rows of {self.row}" if self.row else ""
         several = f", {self.unroll} to a thread, {self.apart} apart" if self.unroll > 1 else ""
-        return f"for i < {self.size}{tiles}{several}:"
+        return f"for i < {self.size}{f', {self.width} wide' * (self.width > 1)}{tiles}{several}:"
 
 
 class MatmulSizes(NamedTuple):
@@ -159,6 +167,13 @@ class Packed(NamedTuple):
     is_guarded: bool = True  # Whether a tile that overflows is done again in float32. Only timing does without.
 
 
+class Fetch(NamedTuple):
+    """How the threads of a matmul share the loads of one operand."""
+
+    is_along_terms: bool = False  # Whether neighbouring threads differ in k, or else in m or n.
+    width: int = 1  # The neighbouring elements that one takes.
+
+
 class Matmul(NamedTuple):
     """Stores for each b, m and n where the condition holds. In them `ACCUMULATOR` is the sum over k of left * right."""
 
@@ -170,7 +185,8 @@ class Matmul(NamedTuple):
     taps: int = 1  # If it is a convolution, k counts through so many for each channel.
     pixels: int = 1  # And n through so many for each image. In the gradient for filters, those are taps.
     tile: Tile = Tile(TILE, TILE)
-    width: int = 1  # If 2, the stores serve two neighbouring columns, and their n counts such pairs.
+    width: int = 1  # The stores serve so many neighbouring columns, and their n counts such runs.
+    fetches: tuple[Fetch, Fetch] = (Fetch(), Fetch())
     packed: Packed | None = None
 
     @property
@@ -205,7 +221,7 @@ class Matmul(NamedTuple):
 
     def heading(self, names: Mapping[Node, str]) -> str:
         total = f"acc0 = sum({names[self.left]} * {names[self.right]})"
-        how = f"in tiles of {self.tile}{f', {self.packed}' * bool(self.packed)}"
+        how = f"in tiles of {self.tile}, {_listed(self.fetches)}{f', {self.packed}' * bool(self.packed)}"
         return f"for b, m, n, k < {_listed(self.sizes)} {how}, if {names[self.condition]}, {total}:"
 
 
@@ -215,6 +231,7 @@ class Program(NamedTuple):
     loops: tuple[Loop | Matmul, ...]
     inputs: tuple[torch.dtype, ...]  # The views that are only read.
     outputs: tuple[torch.dtype, ...]
+    vectors: tuple[tuple[int, int], ...] = ()  # Views that are accessed several words at a time, and how many.
     cut: int = 0  # If not 0, only so many groups run, which is enough to time it.
 
     @property
@@ -223,10 +240,17 @@ class Program(NamedTuple):
         rows = -(-groups // MAX_GROUPS)
         return -(-groups // rows), rows
 
+    @property
+    def strides(self) -> list[int]:
+        """The bytes of one element of each view. Narrow ones are loaded as words."""
+        sizes = [4] * len(self.inputs) + [x.itemsize for x in self.outputs]
+        return [size * dict(self.vectors).get(view, 1) for view, size in enumerate(sizes)]
+
     def __str__(self) -> str:
         lines = [f"kernel({_listed(self.inputs)}) -> ({_listed(self.outputs)}):"]
         for loop in self.loops:
             lines += format_loop(loop, "v{}".format)
+        lines += [f"  v{view} in vectors of {count}" for view, count in self.vectors]
         return "\n".join(lines + [f"  cut to {self.cut} groups"] * bool(self.cut))
 
 

@@ -14,3 +14,7 @@ class Tile(NamedTuple):
     # Whether it spares arithmetic and memory what it can: addresses are worked out ahead of the loop, a convolution's
     # terms go by tap, and groups start in the order that fetches least.
     is_lean: bool = False
+    z: bool = True
+    stages: int = 1
+    once: bool = True
+    rows_at_once: int = 1

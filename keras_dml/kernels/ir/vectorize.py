@@ -1,94 +1,259 @@
-"""Gives a thread two neighbouring elements of float16, so that it loads and stores them as one word."""
+"""Gives a thread several neighbouring elements or terms. They share their index arithmetic, and their loads and stores.
+
+A program stays scalar. It only says which views have vectors, and `vectors.py` joins their accesses in the shader.
+"""
+
+import collections
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.expressions import apply, substitute
-from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, walk
-from keras_dml.kernels.ir.program import ACCUMULATOR, NEXT_ACCUMULATOR, Loop, Matmul, Program, Store
+from keras_dml.kernels.ir import expressions, indices, vectors
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, loads, make, reductions, scalars, walk
+from keras_dml.kernels.ir.program import (
+    MAX_TOTALS,
+    THREADS,
+    Fetch,
+    Loop,
+    Matmul,
+    Program,
+    Store,
+    accumulator,
+    nodes_of,
+    pieces_fetched,
+)
+
+_MAX_NODES = 640
+_MAX_WINDOW = 7
+_FEWEST_TERMS = 8
+_FEWEST_LANES = 8
+# What a load or a store costs in instructions: for itself, and for each cache line that 32 threads touch.
+_REQUEST = 4
+_LINE = 4
+_GAIN = 0.9
+
+
+class _View(NamedTuple):
+    """What a program knows of a view."""
+
+    dtype: torch.dtype
+    longest: int  # The most words that its size allows in a vector.
+
+
+def vectorize(program: Program, sizes: Sequence[int], threads: int) -> Program:
+    """A program for views of so many bytes, on an adapter that so many threads fill."""
+    dtypes = (*program.inputs, *program.outputs)
+    views = tuple(_View(x, max(min(size & -size, 16) // 4, 1)) for x, size in zip(dtypes, sizes, strict=True))
+    loops = [_matmul(x, views) if isinstance(x, Matmul) else _loop(x, views, threads) for x in program.loops]
+    words = {view for view, x in enumerate(dtypes) if _are_words(view, x, loops)}
+    loops = [x._replace(stores=_in_words(x.stores, views, words)) for x in loops]
+    outputs = tuple(torch.int32 if view in words else x for view, x in enumerate(program.outputs, len(program.inputs)))
+    roots = [node for x in loops if isinstance(x, Matmul) for axis in (0, 1) for node in fetched(x, axis)[1]]
+    lengths = _lengths(roots, [x.stores for x in loops], views, words)
+    return Program(tuple(loops), program.inputs, outputs, tuple(x for x in lengths.items() if x[1] > 1))
 
 
 def loads_halves(*roots: Node) -> bool:
     return any(x.op is Op.HALF_OF for x in walk(roots))
 
 
-def halved(variable: Node) -> Node:
-    return indices.variable(str(variable.source), variable.params[0] // 2)
+def fetched(matmul: Matmul, axis: int) -> tuple[list[Node], list[Node]]:
+    """The variables of a matmul's operand, and the elements that a thread fetches together."""
+    b, *sides, k = matmul.sizes.variables
+    variables = [b, sides[axis], k]
+    is_along_terms, width = matmul.fetches[axis]
+    along = variables[1 + is_along_terms]
+    variables[1 + is_along_terms] = _coarser(along, width)
+    return variables, [x for (x,) in _neighbours([matmul.operands[axis]], along, width)]
 
 
-def even_and_odd(root: Node, variable: Node) -> list[Node]:
-    """An expression for two values of a variable, in terms of the `halved` one. The words they share are one node."""
-    return [substitute(root, {variable: indices.affine([(halved(variable), 2)], odd)}) for odd in (0, 1)]
+def _coarser(variable: Node, width: int) -> Node:
+    return indices.variable(str(variable.source), (variable.max_value + 1) // width)
 
 
-def vectorize(program: Program) -> Program:
-    if torch.float16 not in (dtypes := (*program.inputs, *program.outputs)):
-        return program
-    loops = [_matmul(x, dtypes) if isinstance(x, Matmul) else _loop(x, dtypes) for x in program.loops]
-    loose = {x.view for loop in loops for x in loop.stores if not _partner(x, loop)}
-    words = {view for view, dtype in enumerate(dtypes) if dtype is torch.float16 and view not in loose}
-    outputs = (torch.int32 if view in words else x for view, x in enumerate(program.outputs, len(program.inputs)))
-    return Program(tuple(_packed(x, words) for x in loops), program.inputs, tuple(outputs))
+def _neighbours(roots: Sequence[Node], variable: Node, width: int) -> list[list[Node]]:
+    """Expressions for so many values of a variable, in terms of the `_coarser` one. What they share is one node."""
+
+    def at(part: int) -> list[Node]:
+        value = indices.affine([(_coarser(variable, width), width)], part)
+        return expressions.rewrite(roots, lambda node, args: value if node is variable else _aligned(node, args))
+
+    return [*map(at, range(width))] if width > 1 else [list(roots)]
 
 
-def _loop(loop: Loop, dtypes: tuple[torch.dtype, ...]) -> Loop:
-    """A loop with half the threads. Not if it stores float32, as each store would fill half of every sector."""
-    stored = {dtypes[x.view] for x in loop.stores}
-    has_halves = loads_halves(*(x.value for x in loop.stores))
-    if plan := loop.plan:
-        suits = has_halves and plan.adjacent and plan.extent >= 2 * plan.lanes and not plan.extent % 2
-        return _terms(loop, plan) if suits and all(x.op is not Op.REDUCE_SQUARES for x in loop.nodes) else loop
-    if loop.size % 2 or loop.row % 2 or torch.float32 in stored or not (has_halves or torch.float16 in stored):
+def _aligned(node: Node, args: tuple[Node, ...]) -> Node | None:
+    """A test of bounds, or an index within them, for a whole run of elements, where that is all inside or all outside."""
+    if node.op not in (Op.WITHIN, Op.INSIDE):
+        return None
+    start, size = node.params
+    for unit in (x for x in (8, 4, 2) if not size % x):
+        whole, part = indices.parted(args[0], unit)
+        if indices.is_number(part):
+            shift, rest = divmod(part.max_value - start, unit)
+            bounds = indices.affine([(whole, 1)], max(shift, 0)), max(-shift, 0), size // unit
+            if node.op is Op.INSIDE:
+                return expressions.inside(*bounds)
+            return indices.affine([(indices.within(*bounds), unit)], rest)
+    return None
+
+
+def _widened(stores: Sequence[Store], variable: Node, width: int) -> tuple[Store, ...]:
+    found = []
+    for part, nodes in enumerate(_neighbours([node for x in stores for node in x[1:]], variable, width)):
+        own = {accumulator(0): accumulator(part)} if variable.source == "n" else {}
+        values = (expressions.substitute(x, own) for x in nodes[1::2])
+        found += map(Store, (x.target for x in stores), nodes[::2], values)
+    return tuple(found)
+
+
+def _are_words(view: int, dtype: torch.dtype, loops: Iterable[Loop | Matmul]) -> bool:
+    """Whether all the stores to a narrow view fill words."""
+    found = [vectors.in_words(view, (x for x in loop.stores if x.view == view), dtype) for loop in loops]
+    return None not in found and any(found)
+
+
+def _in_words(stores: Sequence[Store], views: Sequence[_View], words: set[int]) -> tuple[Store, ...]:
+    found = [x for x in stores if x.view not in words]
+    for view in sorted(words):
+        found += vectors.in_words(view, (x for x in stores if x.view == view), views[view].dtype) or ()
+    return tuple(found)
+
+
+def _lengths(
+    roots: Sequence[Node], loops: Sequence[Sequence[Store]], views: Sequence[_View], words: set[int]
+) -> dict[int, int]:
+    """The words in a vector of each view, for these expressions and these loops' stores."""
+    loaded = collections.defaultdict(list)
+    for x in loads(walk([*roots, *(node for stores in loops for x in stores for node in x[1:])])):
+        loaded[x.view].append(x.args[0])
+    lengths = {}
+    for view, (dtype, longest) in enumerate(views):
+        stores = [own for each in loops if (own := [x for x in each if x.view == view])]
+        is_typed = stores and dtype.itemsize < 4 and view not in words
+        lengths[view] = 1 if is_typed else min(vectors.length(loaded[view], x, longest) for x in stores or [[]])
+    return lengths
+
+
+def _cost(roots: Sequence[Node], stores: Sequence[Store], views: Sequence[_View], along: str) -> float:
+    """About how many instructions a thread takes, if its neighbours differ in one variable."""
+    words = {x.view for x in stores if _are_words(x.view, views[x.view].dtype, [Loop(0, tuple(stores))])}
+    stores = _in_words(stores, views, words)
+    lengths = {view: count for view, count in _lengths(roots, [stores], views, words).items() if count > 1}
+    stores = vectors.with_vector_stores(stores, lengths)
+    nodes = walk([*vectors.with_vector_loads(roots, lengths), *(node for x in stores for node in x[1:])])
+    requests = [*((x.view, x.args[0]) for x in loads(nodes)), *((x.view, x.address) for x in stores)]
+    lines = (min(max(indices.step(index, along) * lengths.get(view, 1), 1), 32) for view, index in requests)
+    return sum(x.op not in (Op.COMPONENT, Op.VECTOR) for x in nodes) + sum(_REQUEST + _LINE * x for x in lines)
+
+
+def _widths(variable: Node, nodes: Iterable[Node]) -> list[int]:
+    """Those to try: a vector's, and the length of a short innermost axis, such as a window's row."""
+    axes = {x.params[1] for x in nodes if x.op is Op.DIV_MOD and x.args[0] is variable and x.params[0] == 1}
+    axes |= {variable.max_value + 1} if variable.source == "j" else set()
+    wanted = sorted({4, 2, *(x for x in axes if x <= _MAX_WINDOW)}, reverse=True)
+    return [x for x in wanted if x > 1 and not (variable.max_value + 1) % x]
+
+
+@functools.lru_cache(1 << 9)
+def _loop(loop: Loop, views: tuple[_View, ...], threads: int) -> Loop:
+    """The cheapest form of a loop. A short one keeps all its threads, unless they would take halves singly."""
+    plan = loop.plan
+    is_long = loop.size * (plan.extent if plan else 1) >= threads and not (plan and plan.is_streaming)
+    has_halves = loads_halves(*(x.value for x in loop.stores)) or any(
+        views[x.view].dtype is torch.float16 for x in loop.stores
+    )
+    if not (is_long or has_halves):
         return loop
-    return Loop(loop.size // 2, _doubled(loop.stores, indices.variable("i", loop.size)), None, loop.row // 2)
+    along = "j" if plan and plan.adjacent and plan.lanes > 1 else "i"
+
+    def best(loop: Loop, others: Iterable[Loop]) -> Loop:
+        fitting = [x for x in others if len(x.nodes) <= _MAX_NODES and sum(map(scalars, reductions(x.nodes))) <= MAX_TOTALS]
+        costs = [_cost([], x.stores, views, along) / x.width * (_GAIN if x is loop else 1) for x in [loop, *fitting]]
+        return [loop, *fitting][costs.index(min(costs))]
+
+    def allowed(variable: Node) -> list[int]:
+        return [x for x in _widths(variable, loop.nodes) if is_long or x == 2]
+
+    if plan and along == "j":
+        widths = (x for x in allowed(indices.variable("j", plan.extent)) if x * plan.lanes <= plan.extent or x * _FEWEST_LANES <= plan.extent)
+        loop = best(loop, (_with_terms(loop, x) for x in widths))
+    i = indices.variable("i", loop.size)
+    widths = (x for x in allowed(i) if not loop.row % x and (along == "i" or loop.size * plan.lanes >= x * threads // 2))
+    wider = (
+        loop._replace(size=loop.size // x, stores=_widened(loop.stores, i, x), row=loop.row // x, width=loop.width * x)
+        for x in widths
+    )
+    return _with_lanes(best(loop, wider), threads)
 
 
-def _terms(loop: Loop, plan: ReductionPlan) -> Loop:
-    j = indices.variable("j", plan.extent)
-    new = plan._replace(extent=plan.extent // 2)
+def _with_terms(loop: Loop, width: int) -> Loop:
+    """A loop whose reductions take so many neighbouring terms at a time."""
+    assert loop.plan
+    j = indices.variable("j", loop.plan.extent)
+    plan = loop.plan._replace(extent=loop.plan.extent // width)
 
     def change(node: Node, args: tuple[Node, ...]) -> Node | None:
-        op = REDUCTIONS.get(node.op)
-        return expressions.reduce(op, apply(op, *even_and_odd(args[0], j)), new) if op else None
+        if node.op not in REDUCTIONS:
+            return None
+        terms = [x for (x,) in _neighbours(args, j, width)]
+        if node.op is Op.REDUCE_SQUARES:
+            return make(node.op, tuple(terms), plan, is_float=True)
+        combine = REDUCTIONS[node.op]
+        return expressions.reduce(combine, functools.reduce(functools.partial(expressions.apply, combine), terms), plan)
 
-    stores = (Store(x.target, *expressions.rewrite([x.address, x.value], change)) for x in loop.stores)
-    return loop._replace(stores=tuple(stores), plan=new)
+    for_terms = loop.term_stores
+    stores = (Store(x.target, *expressions.rewrite(x[1:], change)) for x in loop.stores if x not in for_terms)
+    return loop._replace(stores=(*_widened(for_terms, j, width), *stores), plan=plan, width=width)
 
 
-def _matmul(matmul: Matmul, dtypes: tuple[torch.dtype, ...]) -> Matmul:
-    """A matmul whose epilogue stores pairs. `tiling` pairs the operands."""
-    if matmul.sizes.n % 2 or matmul.tile.columns == matmul.tile.across or not expressions.value_of(matmul.condition):
+def _with_lanes(loop: Loop, threads: int) -> Loop:
+    """A widened loop in which each thread has enough terms again, or that has enough threads again."""
+    if not (plan := loop.plan) or loop.width == 1 or plan.is_streaming:
+        return loop
+    lanes = plan.lanes
+    if plan.adjacent:
+        while lanes > _FEWEST_LANES and (
+            lanes > plan.extent or (plan.extent < _FEWEST_TERMS * lanes and loop.size * lanes >= threads)
+        ):
+            lanes //= 2
+    else:
+        most = min(plan.lanes * loop.width, plan.extent // _FEWEST_TERMS, THREADS // 2)
+        while 2 * lanes <= most and loop.size * lanes < threads:
+            lanes *= 2
+    plan = plan._replace(lanes=lanes)
+
+    def change(node: Node, args: tuple[Node, ...]) -> Node | None:
+        return make(node.op, args, plan, is_float=node.is_float) if node.op in REDUCTIONS else None
+
+    return loop._replace(stores=tuple(Store(x.target, *expressions.rewrite(x[1:], change)) for x in loop.stores), plan=plan)
+
+
+@functools.lru_cache(1 << 9)
+def _matmul(matmul: Matmul, views: tuple[_View, ...]) -> Matmul:
+    """A matmul that fetches its operands along their memory, and whose epilogue serves neighbouring columns."""
+    matmul = matmul._replace(fetches=(_fetch(matmul, 0, views), _fetch(matmul, 1, views)))
+    n = matmul.sizes.variables[2]
+    if not expressions.value_of(matmul.condition):
         return matmul
-    new = matmul._replace(stores=_doubled(matmul.stores, matmul.sizes.variables[2]), width=2)
-    return new if all(dtypes[x.view] is torch.float16 and _partner(x, new) for x in new.stores) else matmul
+    least = _GAIN * _cost([], matmul.stores, views, "n")
+    for width in (x for x in (4, 2) if not matmul.sizes.n % x and x * matmul.tile.across <= matmul.tile.columns):
+        if _cost([], stores := _widened(matmul.stores, n, width), views, "n") / width < least:
+            return matmul._replace(stores=stores, width=width)
+    return matmul
 
 
-def _doubled(stores: tuple[Store, ...], variable: Node) -> tuple[Store, ...]:
-    doubled = []
-    for view, place, value in stores:
-        places = even_and_odd(place, variable)
-        (even, odd) = even_and_odd(value, variable)
-        doubled += [
-            Store(view, places[0], even),
-            Store(view, places[1], substitute(odd, {ACCUMULATOR: NEXT_ACCUMULATOR})),
-        ]
-    return tuple(doubled)
-
-
-def _partner(store: Store, loop: Loop | Matmul) -> Store | None:
-    """The one store to the other half of its word."""
-    word, part = indices.parted(store.address, 2)
-    if part.args:
-        return None
-    other = indices.affine([(word, 2)], 1 - part.max_value)
-    found = [x for x in loop.stores if x.target == store.target and x.address is other]
-    return found[0] if len(found) == 1 else None
-
-
-def _packed(loop: Loop | Matmul, words: set[int]) -> Loop | Matmul:
-    stores = [x for x in loop.stores if x.view not in words]
-    for x in (x for x in loop.stores if x.view in words):
-        word, part = indices.parted(x.address, 2)
-        if not part.max_value and (odd := _partner(x, loop)):
-            stores.append(Store(x.target, word, apply(Op.HALVES_TO_WORD, x.value, odd.value)))
-    return loop._replace(stores=tuple(stores))
+def _fetch(matmul: Matmul, axis: int, views: Sequence[_View]) -> Fetch:
+    operand = matmul.operands[axis]
+    variables = matmul.sizes.variables
+    own, terms = (pieces_fetched(operand, x, variables) for x in (variables[1 + axis], variables[3]))
+    along = variables[3 if terms < own else 1 + axis]
+    name = str(along.source)
+    elements = matmul.tile[axis] * matmul.tile.depth // THREADS
+    least = _GAIN * _cost([operand], [], views, name)
+    for width in (x for x in (8, 4, 2) if x <= min(elements, 4 << loads_halves(operand))):
+        together = [x for (x,) in _neighbours([operand], along, width)] if not (along.max_value + 1) % width else []
+        if together and _cost(together, [], views, name) / width < least:
+            return Fetch(terms < own, width)
+    return Fetch(terms < own, 1)

@@ -57,6 +57,8 @@ def divide_as_driver(b: Builder, name: str, left: str, right: str) -> str:
 
 def quotient(b: Builder, left: str, right: str) -> str:
     """The quotient of floats or halves. If strict, it is a product with the reciprocal, which has their type."""
+    if b.ptx and type_of(left) == "float":  # As exact as Direct3D demands. No driver spends a subroutine on it.
+        return b.call("float", "llvm.nvvm.div.full", left, right)
     reciprocal = b.op("fdiv", f"{type_of(right)} 1.0", right)
     return _if_strict(b, b.op("fmul", left, reciprocal), b.op("fdiv", left, right))
 
@@ -83,6 +85,8 @@ def _to_i32(b: Builder, value: str) -> str:
 
 @_writes(*_INTRINSICS)
 def _intrinsic(b: Builder, op: DxilOp, result: str, a: list[str]) -> str:
+    if b.ptx and op == DxilOp.SQRT and result == "float":
+        return b.call(result, "llvm.nvvm.sqrt.approx.f", *a)
     return b.intrinsic(_INTRINSICS[op], *a)
 
 

@@ -79,9 +79,15 @@ class Access:
         b = self.b
         size = BITS[self.type] // 8
         pointer = buffer_pointer(self.b.ptx)
+        stride = self.buffer.stride
+        if b.ptx and stride in (4, 8, 16):  # LLVM joins the accesses to one element, if it knows that to be aligned.
+            start = b.call(pointer, "element", self.view, index, f"i32 {stride}", f"{pointer} @{otherwise}")
+            b.declarations["llvm.assume"] = "declare void @llvm.assume(i1)"
+            b.emit("void", f'call void @llvm.assume(i1 true) ["align"({start}, i64 {stride})]')
+            return b.emit(pointer, f"getelementptr i8, {start}, {b.op('and', b.op('add', offset, k * size), stride - 1)}")
         at = b.cast("zext", index, "i64")
         if self.buffer.kind == BufferKind.STRUCTURED:
-            at = b.op("add", b.op("mul", at, self.buffer.stride), b.cast("zext", offset, "i64"))
+            at = b.op("add", b.op("mul", at, stride), b.cast("zext", offset, "i64"))
         elif self.buffer.kind == BufferKind.TYPED:  # only atomics come here, and their format is the shader's type
             at = b.op("mul", at, size)
         return b.call(pointer, "locate", self.view, b.op("add", at, k * size), f"i64 {size}", f"{pointer} @{otherwise}")

@@ -6,7 +6,7 @@ BITS = {"i1": 1, "i8": 8, "i16": 16, "half": 16, "i32": 32, "float": 32, "i64": 
 FLOAT_SUFFIX = {"half": "f16", "float": "f32", "double": "f64"}
 # Defined or declared by prelude.ll.
 _IN_PRELUDE = {
-    *("is_strict", "to_half", "cast_to_half", "view", "locate", "load_typed", "store_typed"),
+    *("is_strict", "to_half", "cast_to_half", "view", "locate", "element", "load_typed", "store_typed"),
     *("llvm.fabs.f32", "llvm.umin.i32", "llvm.smin.i32", "llvm.smax.i32"),
 }
 

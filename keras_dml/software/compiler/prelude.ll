@@ -7,13 +7,20 @@
 %thread = type { ptr, [3 x i32], [3 x i32], ptr }
 
 ; What a read outside a view reads, and where a write outside one goes.
-@zero = hidden addrspace($space) global i64 0
-@sink = hidden addrspace($space) global i64 0
+@zero = hidden addrspace($space) global [4 x i32] zeroinitializer, align 16
+@sink = hidden addrspace($space) global [4 x i32] zeroinitializer, align 16
 
-define internal i1 @is_strict(%thread %t) alwaysinline {
+; A GPU's engine is never strict, and its kernels must not pay for the choice.
+define internal i32 @strictness(%thread %t) alwaysinline {
   %a = extractvalue %thread %t, 0
   %p = getelementptr %arguments, ptr %a, i32 0, i32 2
   %word = load i32, ptr %p, !invariant.load !{}
+  %r = select i1 $on_gpu, i32 0, i32 %word
+  ret i32 %r
+}
+
+define internal i1 @is_strict(%thread %t) alwaysinline {
+  %word = call i32 @strictness(%thread %t)
   %r = icmp ne i32 %word, 0
   ret i1 %r
 }
@@ -36,9 +43,7 @@ define internal half @to_half(%thread %t, float %f) alwaysinline {
 
 ; Drivers differ in a cast. The second bit of the word for strictness makes it round to nearest.
 define internal half @cast_to_half(%thread %t, float %f) alwaysinline {
-  %a = extractvalue %thread %t, 0
-  %p = getelementptr %arguments, ptr %a, i32 0, i32 2
-  %word = load i32, ptr %p, !invariant.load !{}
+  %word = call i32 @strictness(%thread %t)
   %rounds = icmp ugt i32 %word, 1
   %nearest = fptrunc float %f to half
   %converted = call half @to_half(%thread %t, float %f)
@@ -64,6 +69,21 @@ define internal $pointer @locate(%view %v, i64 %at, i64 %size, $pointer %otherwi
   %limit = zext i32 %limit32 to i64
   %end = add i64 %at, %size
   %inside = icmp ule i64 %end, %limit
+  %p = getelementptr i8, $pointer %data, i64 %at
+  %r = select i1 %inside, $pointer %p, $pointer %otherwise
+  ret $pointer %r
+}
+
+; The address of an element of a structured buffer, or `otherwise`. A GPU compares only its index, as here.
+define internal $pointer @element(%view %v, i32 %index, i32 %stride, $pointer %otherwise) alwaysinline {
+  %generic = extractvalue %view %v, 0
+  %data = $cast ptr %generic to $pointer
+  %size = extractvalue %view %v, 1
+  %count = udiv i32 %size, %stride
+  %inside = icmp ult i32 %index, %count
+  %i = zext i32 %index to i64
+  %s = zext i32 %stride to i64
+  %at = mul i64 %i, %s
   %p = getelementptr i8, $pointer %data, i64 %at
   %r = select i1 %inside, $pointer %p, $pointer %otherwise
   ret $pointer %r

@@ -32,7 +32,8 @@ def translate(text: str, ptx: bool) -> str:
 
 def prelude(ptx: bool) -> str:
     """prelude.ll, for the CPU or for CUDA."""
-    return _PRELUDE.substitute(space=int(ptx), pointer=buffer_pointer(ptx), cast="addrspacecast" if ptx else "bitcast")
+    cast = "addrspacecast" if ptx else "bitcast"
+    return _PRELUDE.substitute(space=int(ptx), pointer=buffer_pointer(ptx), cast=cast, on_gpu=str(ptx).lower())
 
 
 class _Translation:

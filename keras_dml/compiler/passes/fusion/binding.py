@@ -25,7 +25,7 @@ from keras_dml.operands import Buffer
 
 _FIELDS = {torch.float16: Op.HALF_OF, torch.int8: Op.SIGNED_BYTE_OF}
 _MAX_APART = 1 << 14
-_MAX_UNROLL = 4
+_MAX_UNROLL = int(__import__("os").environ.get("UNR",8))  # In elements.
 _MAX_UNROLLED_NODES = 240
 
 
@@ -38,7 +38,7 @@ def loop_kernel(groups: Sequence[FusionGroup], target: Target) -> Instruction:
         row = 0 if plan else access.row_to_tile(access.large_loads(group.loads, target))
         return Loop(group.size, views.stores(group.stores), plan, row)
 
-    program = views.program(map(loop, groups))
+    program = views.program(map(loop, groups), target.threads)
     return views.instruction(program._replace(loops=tuple(_unrolled(x, target) for x in program.loops)))
 
 
@@ -59,7 +59,7 @@ def _unrolled(loop: Loop | Matmul, target: Target) -> Loop | Matmul:
     """A long loop with several elements to a thread. One keeps too few loads on their way to use all the bandwidth."""
     if isinstance(loop, Matmul) or loop.plan or loop.size < 2 * target.threads:
         return loop
-    unroll = min(loop.size // target.threads, _MAX_UNROLL, _MAX_UNROLLED_NODES // len(loop.nodes))
+    unroll = min(loop.size // target.threads, 4, _MAX_UNROLL // loop.width, _MAX_UNROLLED_NODES // len(loop.nodes))
     if unroll <= 1 or loop.row:
         return loop._replace(unroll=max(unroll, 1))
     apart = THREADS  # If a thread's elements have one channel, what goes by the channel is computed once.
@@ -79,7 +79,12 @@ class _Views:
         self._changed = [x for x in self._outputs if any(x is load.buffer for load in loaded)]
         self._numbers = {buffer: number for number, buffer in enumerate([*self._inputs, *self._outputs])}
         self._starts = {x: min(*map(indices.min_value, used[x]), x.size - 1) & -16 // x.dtype.itemsize for x in used}
-        self._ends = {x: min(max(index.max_value for index in used[x]) + 1, x.size) for x in used}
+        self._spans = tuple(self._span(x, max(index.max_value for index in used[x])) for x in self._numbers)
+
+    def _span(self, buffer: Buffer, last: int) -> tuple[int, int]:
+        """A view's offset and size in bytes. It ends on a whole vector, if the buffer does."""
+        start = self._starts[buffer] * buffer.dtype.itemsize
+        return start, min((last * buffer.dtype.itemsize | 15) + 1, buffer.bytes) - start
 
     def values(self, roots: Sequence[Node]) -> list[Node]:
         def bound(node: Node, args: tuple[Node, ...]) -> Node | None:
@@ -104,12 +109,11 @@ class _Views:
     def _locate(self, buffer: Buffer, index: Node) -> tuple[int, Node]:
         return self._numbers[buffer], indices.affine([(index, 1)], -self._starts[buffer])
 
-    def program(self, loops: Iterable[Loop | Matmul]) -> Program:
+    def program(self, loops: Iterable[Loop | Matmul], threads: int = 0) -> Program:
         inputs, outputs = (tuple(x.dtype for x in side) for side in (self._inputs, self._outputs))
-        return vectorize.vectorize(Program(tuple(loops), inputs, outputs))
+        return vectorize.vectorize(Program(tuple(loops), inputs, outputs), [x for _, x in self._spans], threads)
 
     def instruction(self, program: Program) -> Instruction:
-        spans = [(self._starts[x], self._ends[x], x.dtype.itemsize) for x in self._numbers]
-        kernel = FusedKernel(program, tuple((start * size, (end - start) * size) for start, end, size in spans))
+        kernel = FusedKernel(program, self._spans)
         given, changed, written = ([x.flat for x in side] for side in (self._inputs, self._changed, self._outputs))
         return Instruction(kernel, (given, changed), tuple(written))

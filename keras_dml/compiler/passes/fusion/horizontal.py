@@ -5,8 +5,8 @@ import heapq
 from collections.abc import Sequence
 
 from keras_dml.compiler.graph import Graph, Instruction
-from keras_dml.compiler.passes.fusion import binding, grouping, reductions
-from keras_dml.kernels.ir.program import FusionGroup
+from keras_dml.compiler.passes.fusion import binding, grouping
+from keras_dml.kernels.ir.program import MAX_TOTALS, FusionGroup
 from keras_dml.operands import Buffer, Role
 from keras_dml.primitives.lowering import FEW_TERMS
 
@@ -53,7 +53,7 @@ def _can_share(groups: list[FusionGroup], more: list[FusionGroup]) -> bool:
     return (
         len(reads | writes) <= grouping.MAX_VIEWS
         and sum(len(x.nodes) for x in both) <= grouping.MAX_NODES
-        and sum(len(x.plans) for x in both) <= reductions.MAX_REDUCTIONS
+        and sum(len(x.plans) for x in both) <= MAX_TOTALS
         and all(x.dtype.itemsize == 4 for x in reads & writes)
     )
 

@@ -50,7 +50,8 @@ def _joined(producer: object, reduction: object, target: Target) -> FusionGroup 
     stores += [Store(x.target, *expressions.rewrite(x[1:], inlined)) for x in reduction.stores]
     group = FusionGroup(reduction.size, stores)
     is_small = len(group.buffers) <= grouping.MAX_VIEWS and len(group.nodes) <= grouping.MAX_NODES
-    return group if is_small and all(x.dtype.itemsize != 2 for x in group.buffers) else None  # Halves go in pairs.
+    reloads_narrow = any(x.dtype.itemsize < 4 for x in group.reads.keys() & group.writes.keys())
+    return group if is_small and not reloads_narrow else None
 
 
 def _suits(producer: FusionGroup, target: Target) -> bool:

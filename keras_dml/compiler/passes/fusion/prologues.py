@@ -6,10 +6,10 @@ Every group then repeats that work. It is less than a dispatch costs, and a lang
 import collections
 
 from keras_dml.compiler.graph import Graph, Instruction
-from keras_dml.compiler.passes.fusion import grouping, matvec, reductions
+from keras_dml.compiler.passes.fusion import grouping, matvec
 from keras_dml.kernels.ir import expressions, indices
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, walk
-from keras_dml.kernels.ir.program import FusionGroup, Store
+from keras_dml.kernels.ir.program import MAX_TOTALS, FusionGroup, Store
 from keras_dml.operands import Buffer, Role
 from keras_dml.primitives.lowering import FEW_TERMS
 
@@ -79,5 +79,5 @@ def _with_prologue(user: Instruction, prologue: FusionGroup) -> FusionGroup | No
         return expressions.substitute(values[node.buffer], {i: args[0]}) if is_used else None
 
     new = FusionGroup(loop.size, [Store(x.target, *expressions.rewrite(x[1:], inlined)) for x in loop.stores])
-    fits = len(new.buffers) <= grouping.MAX_VIEWS and len(new.plans) <= 3 * reductions.MAX_REDUCTIONS // 2
+    fits = len(new.buffers) <= grouping.MAX_VIEWS and len(new.plans) <= 3 * MAX_TOTALS // 2
     return new if fits else None

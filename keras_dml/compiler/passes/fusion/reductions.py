@@ -10,11 +10,10 @@ from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import expressions, indices
 from keras_dml.kernels.ir.expressions import apply, literal
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, loads, reductions, scalars, walk
-from keras_dml.kernels.ir.program import THREADS, Store, reach
+from keras_dml.kernels.ir.program import MAX_TOTALS, THREADS, Store, reach
 from keras_dml.operands import Buffer
 from keras_dml.primitives.lowering import load
 
-MAX_REDUCTIONS = 16  # In one kernel. Each takes 1 KiB of shared memory.
 # The terms of one thread. More would lose accuracy.
 _FEWEST = 8
 _MOST = 2048
@@ -36,7 +35,7 @@ def split_reductions(size: int, store: Store, target: Target) -> list[tuple[int,
     first = next(map(_plan_of, planned.values()), None)
     sharing = [old for old, new in planned.items() if _plan_of(new) == first]
     counts = itertools.accumulate(sum(map(scalars, reductions(walk([planned[x]])))) for x in sharing)
-    kept = [x for x, count in zip(sharing, counts, strict=True) if count <= MAX_REDUCTIONS]
+    kept = [x for x, count in zip(sharing, counts, strict=True) if count <= MAX_TOTALS]
     others = [x for x in planned if x not in kept]
     for is_float in sorted({x.is_float for x in others}):  # They share a buffer, as a kernel has few views.
         alike = [x for x in others if x.is_float == is_float]
