@@ -6,14 +6,10 @@ from keras_dml.kernels.ir.tile import Tile
 
 # DirectML counts a tensor's elements in 32 bits, and both engines a buffer's bytes.
 LARGE = Target(max_buffer_bytes=(1 << 32) - 256)
-_AMD = "1002"
 _INTEL = "8086"
 _MICROSOFT = "1414"  # Its adapter computes on the CPU.
-_TILES = {
-    _AMD: tuple(x._replace(is_lean=True) for x in LARGE.tiles),
-    # Its threads have 128 registers, of which the sums take half.
-    _INTEL: (Tile(64, 64, is_lean=True), Tile(128, 128, depth=8, unrolled=64, is_lean=True)),
-}
+# Its threads have 128 registers, of which the sums take half.
+_INTEL_TILES = Tile(64, 64), Tile(128, 128, depth=8, unrolled=64)
 _SMALL_CARD = 9 << 29  # In bytes: between 4 and 5 GiB.
 
 
@@ -22,11 +18,11 @@ def of(facts: Facts) -> Target:
     vendor = (facts.hardware_id or _MICROSOFT)[:4]
     if vendor == _MICROSOFT:
         return LARGE
-    target = LARGE._replace(tiles=_TILES.get(vendor, LARGE.tiles), is_memory_bound=vendor in _TILES, has_vendor=True)
+    target = LARGE._replace(has_vendor=True)
     if vendor == _INTEL:  # It is twice as fast in float16 only with 16 threads to a wave, which halves their registers.
-        target = target._replace(packed_tile=target.tiles[0])
+        target = target._replace(tiles=_INTEL_TILES, packed_tile=Tile(64, 64, depth=32))
     if facts.is_integrated:
-        return target._replace(threads=1 << 16, matmul_groups=96, is_memory_bound=True)
+        return target._replace(threads=1 << 16, matmul_groups=96)
     if facts.total and facts.total < _SMALL_CARD:
-        return target._replace(threads=1 << 17, matmul_groups=256, is_memory_bound=True)
+        return target._replace(threads=1 << 17, matmul_groups=256)
     return target

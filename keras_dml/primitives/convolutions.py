@@ -64,7 +64,9 @@ class Convolution(NamedTuple):
 
             height, width = self.weight.shape[2:]
             is_by_rows = width <= UNROLLED and height * width > _UNROLLED_TAPS
-            total = over(Op.ADD, [height], row, 1) if is_by_rows else over(Op.ADD, [height, width], term, _UNROLLED_TAPS)
+            total = (
+                over(Op.ADD, [height], row, 1) if is_by_rows else over(Op.ADD, [height, width], term, _UNROLLED_TAPS)
+            )
             return rounded(apply(Op.ADD, total, read(self.bias, at[1:2])) if self.bias else total, self.out)
 
         return Lowering([Output(self.out, value)], [None] * (3 if self.bias else 2))

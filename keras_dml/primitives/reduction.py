@@ -3,7 +3,7 @@
 import functools
 import math
 
-from keras_dml import engines, layout
+from keras_dml import layout
 from keras_dml.d3d12.descriptions import Operator
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import apply, literal
@@ -48,7 +48,7 @@ def variance_fused(x: Operand, mean: Operand, axis: int, out: Operand) -> Loweri
     """The biased variance for each place along an axis. Its terms do without the mean, so one pass can make both."""
     axes = [each for each in layout.memory_order(x.shape, x.strides) if each != axis]
     extent = math.prod(shape := [x.shape[each] for each in axes])
-    if extent < _LONG or not engines.current().target(x.buffer.device).is_memory_bound:
+    if extent < _LONG:
         return None
 
     def value(read: Read, at: At) -> Node:

@@ -190,7 +190,9 @@ class _LoopWriter:
             """All the loads come before any use. In another order a driver may wait for each, to save registers."""
             *places, following = itertools.accumulate([lanes] * unroll, Scalar.__add__, initial=first)
             are_real = [None if is_even else x.op("below", self._size(plan.extent, "extent")) for x in places]
-            turns = [{**values, j: x.where(real, lane) if real else x} for x, real in zip(places, are_real, strict=True)]
+            turns = [
+                {**values, j: x.where(real, lane) if real else x} for x, real in zip(places, are_real, strict=True)
+            ]
             for load, now in itertools.product(fetched, turns):
                 self._compute([load], now)
             for now, is_real in zip(turns, are_real, strict=True):

@@ -5,7 +5,8 @@ products keep their digits. If anything overflows for that, or is not finite, th
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 from keras_dml.kernels.codegen.slices import Slices
 from keras_dml.kernels.dxil.bitcode import FLOAT, HALF, I32, Value
@@ -22,12 +23,19 @@ def totals(shader: Shader, slices: Slices, matmul: Matmul) -> list[Scalar]:
     factor = zero.constant(Size(matmul.packed.scale, "scale")).cast("sitofp", FLOAT)
     scale = factor.cast("fptrunc", HALF)
 
+    def factors(depth: int) -> Iterable[tuple[Scalar, ...]]:
+        """Those of two neighbouring terms, for each result. Both halves of a word then stay where they are."""
+        both = (slices.pairs(slices.starts(zero.constant(depth + x))) for x in (0, 1))
+        return itertools.chain.from_iterable(zip(*both, strict=True))
+
     def advance(turn: Scalar, *sums: Scalar) -> list[Scalar]:
-        shares = slices.fetch(turn + 1)  # One too many in the end, which spares a second copy of the long code below.
-        parts = [a * b for a, b in slices.pairs(slices.starts(zero))]
-        for depth in range(1, matmul.tile.depth):  # Not all drivers pack what a loop carries.
-            parts = slices.add_term(slices.starts(zero.constant(depth)), parts)
-        found = [total + part.cast("fpext", FLOAT) for total, part in zip(sums, parts, strict=True)]
+        shares = slices.fetch(turn + 1)
+        parts = [a * b for a, b in factors(0)]
+        for depth in range(2, matmul.tile.depth, 2):  # Not all drivers pack what a loop carries.
+            parts = [a.times_plus(b, x) for (a, b), x in zip(factors(depth), parts, strict=True)]
+        found = [
+            x + (even + odd).cast("fpext", FLOAT) for x, even, odd in zip(sums, parts[::2], parts[1::2], strict=True)
+        ]
         shader.barrier()
         slices.stash(shares, scale)
         return found

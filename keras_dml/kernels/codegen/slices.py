@@ -15,10 +15,14 @@ Share = list[tuple[Callable[[], Scalar], Scalar]]  # Elements on their way, each
 # The place (a row or a column) and the term of each element that a thread fetches, and the step from one to the next.
 _Shares = tuple[list[tuple[Scalar, Scalar]], tuple[int, int]]
 Place = TypeVar("Place", Scalar, int)
+_RUN = 4
 
 
 class Side:
-    """The slices of one operand. The elements of a thread lie together there, 16 bytes at a time."""
+    """The slices of one operand. A word holds a float, or the halves of two neighbouring terms.
+
+    The words of a thread lie together, four at a time.
+    """
 
     def __init__(self, shader: Shader, writer: Writer, matmul: Matmul, axis: int, batch: Scalar, block: Scalar) -> None:
         self._thread = thread = shader.thread()
@@ -30,17 +34,15 @@ class Side:
         self.length = (tile.rows, tile.columns)[axis]
         self._lanes = tile.across if axis else THREADS // tile.across
         self.count = self.length // self._lanes
-        self.type, together = (HALF, 8) if matmul.packed else (FLOAT, 4)
-        self.row = self.length + together  # Spare ones spread the banks.
-        self._run = min(self.count, together)
-        self._lane = thread % tile.across if axis else thread // tile.across
-        if tile.z:
-            self._lane = thread // 2 % tile.across if axis else thread // (2 * tile.across) * 2 + thread % 2
+        self.type, self._pair = (HALF, 2) if matmul.packed else (FLOAT, 1)
+        self.row = (self.length + _RUN) * self._pair  # Spare words spread the banks.
+        self._run = min(self.count, _RUN)
+        # Neighbours share a row or a column two by two, so that a wave reads fewer words.
+        self._lane = thread // 2 % tile.across if axis else thread // (2 * tile.across) * 2 + thread % 2
         self.width = matmul.width if axis else 1
         self._together = matmul.width if axis else self._run  # The neighbouring places that a thread has.
         self._size = Size(matmul.sizes[1 + axis] // self.width, "side", axis)
-        self.words = tile.depth * self.row
-        self._memory = shader.shared(self.type, tile.stages * self.words)
+        self._memory = shader.shared(self.type, tile.depth // self._pair * self.row)
         self._variables, operands = vectorize.fetched(matmul, axis)
         self._operands = vectors.with_vector_loads(operands, writer.lengths)
         along = 1 + matmul.fetches[axis].is_along_terms
@@ -48,29 +50,23 @@ class Side:
         both = len(self._operands)
         self._wide, self._deep = (1, both) if along == 2 else (both, 1)  # The elements of one share.
         self._given: Values = {}
-        if tile.is_lean:
-            self._part_terms()
-            self._part_places()
+        self._part_terms()
+        self._part_places()
         turns = range(elements // both)
-        is_one_term = tile.is_lean and (along == 2 or self._wants_one_term(matmul.at_once == 1))
-        shares, step = (self._of_one_term if is_one_term else self._spread)(along == 2, turns)
+        is_one_term = along == 2 or self._wants_one_term(matmul.at_once == 1)
+        shares, step = self._of_one_term(along == 2, turns) if is_one_term else self._of_one_place(turns)
         starts = {x: x if self._given else block * (self.length // self._wide) + x for x, _ in shares}
         self._shares = [(starts[place], depth) for place, depth in shares]
-        if tile.is_lean:  # A driver then keeps one in a register, and adds the rest in its stores.
-            first = self._slots_of(*shares[0])[0]
-            self._slots = [first + x for each in turns for x in self._slots_of(step[0] * each, step[1] * each)]
-        else:
-            self._slots = [x for place, depth in shares for x in self._slots_of(place, depth)]
+        first = self._slots_of(*shares[0])[0]  # A driver keeps it in a register, and adds the rest in its stores.
+        self._slots = [first + x for each in turns for x in self._slots_of(step[0] * each, step[1] * each)]
 
-    def _spread(self, is_along_terms: bool, turns: range) -> _Shares:
-        """The group takes a slice's elements in their order, 256 at a time."""
-        thread = self._thread
-        across = self._tile.depth // self._deep if is_along_terms else self.length // self._wide
-        near = thread % across
-        far = [thread // across + THREADS // across * each for each in turns]
-        if is_along_terms:
-            return [(x, near) for x in far], (THREADS // across, 0)
-        return [(near, x) for x in far], (0, THREADS // across)
+    def _of_one_place(self, turns: range) -> _Shares:
+        """A thread takes several terms of one place."""
+        across = self.length // self._wide
+        place, first = self._thread % across, self._thread // across
+        if self._pair > 1 and len(turns) > 1:  # It then stores whole words.
+            return [(place, first * len(turns) + each) for each in turns], (0, 1)
+        return [(place, first + THREADS // across * each) for each in turns], (0, THREADS // across)
 
     def _of_one_term(self, is_along_terms: bool, turns: range) -> _Shares:
         """A thread takes one term, of places that have neighbouring slots."""
@@ -84,7 +80,11 @@ class Side:
 
     def _slots_of(self, place: Place, depth: Place) -> list[Place]:
         offsets = itertools.product(range(self._deep), range(self._wide))
-        return [(depth * self._deep + down) * self.row + self._slot(place * self._wide + x) for down, x in offsets]
+        spots = ((depth * self._deep + down, self._slot(place * self._wide + x)) for down, x in offsets)
+        return [self._start(term) + word * self._pair for term, word in spots]
+
+    def _start(self, term: Place) -> Place:
+        return term // 2 * self.row + term % 2 if self._pair > 1 else term * self.row
 
     def _part_terms(self) -> None:
         """Makes k count the slices, and d the terms of one. Most of what is worked out from k then has only one."""
@@ -125,25 +125,26 @@ class Side:
         terms = {depth: number * (self._tile.depth // self._deep) + depth for _, depth in self._shares}
         found = []
         for place, depth in self._shares:
-            term = (number, depth) if self._tile.is_lean else (terms[depth],)
-            given = bound([*zip(self._variables, (self._batch, place, *term), strict=True), *self._given.items()])
+            given = bound(
+                [*zip(self._variables, (self._batch, place, number, depth), strict=True), *self._given.items()]
+            )
             found += [(evaluate.start(operand, given), terms[depth]) for operand in self._operands]
         return found
 
-    def stash(self, share: Share, scale: Scalar | None, stage: Scalar | None) -> None:
+    def stash(self, share: Share, scale: Scalar | None) -> None:
         for slot, (finish, term) in zip(self._slots, share, strict=True):
             terms = Size(self._terms // self._deep, "terms")
             x = finish().where(term.op("below", terms), 0) if self._terms % self._tile.depth else finish()
             x = x.cast("fptrunc", HALF) if self.type == HALF else x
-            self._shader.write(self._memory, slot + stage * self.words if stage else slot, x * scale if scale else x)  # A cast would not overflow to infinity.
+            self._shader.write(self._memory, slot, x * scale if scale else x)  # A cast would not overflow to infinity.
 
     def start(self, depth: Scalar) -> Scalar:
         """The slot of this thread's first factor for a term."""
-        return depth * self.row + self._lane * self._run
+        return self._start(depth) + self._lane * (self._run * self._pair)
 
     def factors(self, first: Scalar) -> list[Scalar]:
         run = self._run
-        slots = (first + (each // run * self._lanes * run + each % run) for each in range(self.count))
+        slots = (first + (each // run * self._lanes * run + each % run) * self._pair for each in range(self.count))
         return [self._shader.read(self._memory, slot) for slot in slots]
 
     def place(self, number: Scalar) -> Scalar:
@@ -165,23 +166,21 @@ class Slices:
         self.count = -(-matmul.sizes.k // matmul.tile.depth)
         self.results = sides[0].count * sides[1].count
         self._shader = shader
-        self._writer = writer
         self._tile = matmul.tile
         self._hoister = Hoister(writer)
 
     def fetch(self, number: Scalar) -> list[Share]:
         """Start to load a slice. The first call must lie on every path to the others, which use its addresses."""
-        evaluate = self._hoister if self._tile.is_lean else Evaluator(self._writer)
-        return [side.fetch(evaluate, number) for side in self.sides]
+        return [side.fetch(self._hoister, number) for side in self.sides]
 
-    def stash(self, shares: Sequence[Share], scale: Scalar | None = None, stage: Scalar | None = None) -> None:
+    def stash(self, shares: Sequence[Share], scale: Scalar | None = None) -> None:
         """Put a slice in shared memory, for all threads."""
         for side, share in zip(self.sides, shares, strict=True):
-            side.stash(share, scale, stage)
+            side.stash(share, scale)
         self._shader.barrier()
 
-    def starts(self, depth: Scalar, stage: Scalar | None = None) -> list[Scalar]:
-        return [side.start(depth) + stage * side.words if stage else side.start(depth) for side in self.sides]
+    def starts(self, depth: Scalar) -> list[Scalar]:
+        return [side.start(depth) for side in self.sides]
 
     def pairs(self, starts: Iterable[Scalar], is_widened: bool = False) -> Iterable[tuple[Scalar, ...]]:
         """The two factors of one term, for each of this thread's results."""
@@ -194,11 +193,14 @@ class Slices:
         return [a.times_plus(b, total) for (a, b), total in zip(pairs, totals, strict=True)]
 
     def add_singly(self, totals: Sequence[Scalar]) -> list[Scalar]:
-        """Add a slice by a loop with one term in each turn, which takes the fewest registers."""
+        """Add a slice by a loop with one word of terms in each turn, which takes the fewest registers."""
 
         def add(_: Scalar, left: Scalar, right: Scalar, *sums: Scalar) -> list[Scalar]:
-            return [left + self.sides[0].row, right + self.sides[1].row, *self.add_term((left, right), sums)]
+            found = self.add_term((left, right), sums)
+            found = self.add_term((left + 1, right + 1), found) if in_a_word > 1 else found
+            return [left + self.sides[0].row, right + self.sides[1].row, *found]
 
+        in_a_word = 1 + (self.sides[0].type == HALF)
         # A driver that knew the number of turns would unroll them, load all their factors first, and spill.
         starts = self.starts(self._shader.thread().constant(0))
-        return self._shader.repeat(Size(self._tile.depth, "depth"), add, [*starts, *totals])[2:]
+        return self._shader.repeat(Size(self._tile.depth // in_a_word, "depth"), add, [*starts, *totals])[2:]

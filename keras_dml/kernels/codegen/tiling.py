@@ -15,6 +15,10 @@ from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
 from keras_dml.kernels.ir import expressions, program
 from keras_dml.kernels.ir.program import Matmul, accumulator
 
+_EPILOGUE = int(
+    __import__("os").environ.get("EPI", 192)
+)  # The nodes that one turn of the epilogue's loop may have, if it takes several rows.
+
 
 def _position(matmul: Matmul, group: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
     """A group's batch, and the row and the column of its tile."""
@@ -23,8 +27,6 @@ def _position(matmul: Matmul, group: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
     strip = group.op("udiv", fast)  # Never by a shift, which would take another shader.
     batch = strip.op("udiv", slow)
     first, second = group - strip * fast, strip - batch * slow
-    if not matmul.tile.is_lean:
-        return batch, (first, second)
     goes_across = group.constant(Size(matmul.goes_across, "order")).op("ne", 0)
     return batch, (second.where(goes_across, first), first.where(goes_across, second))
 
@@ -38,7 +40,8 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
     roots = [matmul.condition, *(node for each in matmul.stores for node in (each.address, each.value))]
     rows, columns = sides
     variables = sizes._replace(n=sizes.n // matmul.width).variables
-    few = min(matmul.tile.rows_at_once, rows.count)
+    in_a_row = len(program.nodes_of(matmul.stores)) * columns.count // matmul.width
+    few = min(1 << max(_EPILOGUE // in_a_row, 1).bit_length() - 1, rows.count)
 
     def finish_row(turn: Scalar, *totals: Scalar) -> list[Scalar]:
         """Stores the first few rows, and moves the others up. As a loop, it leaves a driver less to compile."""
@@ -49,7 +52,9 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
         for number, (row, column) in enumerate(itertools.product(own_rows, own_columns)):
             own = totals[number * matmul.width :]
             given = bound([*zip(variables, (batch, row, column), strict=False)])
-            condition, *found = evaluate(roots, given | dict(zip(map(accumulator, range(matmul.width)), own, strict=False)))
+            condition, *found = evaluate(
+                roots, given | dict(zip(map(accumulator, range(matmul.width)), own, strict=False))
+            )
             tests = [rows.has(row), columns.has(column)]
             tests += exists + ([] if expressions.value_of(matmul.condition) else [condition.op("ne", 0)])
             ready.append((tests, found))
@@ -66,31 +71,25 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
 
 def _totals(shader: Shader, slices: Slices, matmul: Matmul) -> list[Scalar]:
     at_once = matmul.at_once
-    is_double = matmul.tile.stages == 2
 
-    def add_slice(totals: Sequence[Scalar], stage: Scalar | None) -> list[Scalar]:
-        def add(turn: Scalar, *totals: Scalar) -> list[Scalar]:
-            sums = list(totals)
-            for step in range(at_once):
-                sums = slices.add_term(slices.starts(turn * at_once + step, stage), sums)
-            return sums
-
-        if at_once == matmul.tile.depth:
-            return add(shader.thread().constant(0), *totals)
-        return shader.repeat(matmul.tile.depth // at_once, add, totals) if at_once > 1 else slices.add_singly(totals)
+    def add(turn: Scalar, *totals: Scalar) -> list[Scalar]:
+        sums = list(totals)
+        for step in range(at_once):
+            sums = slices.add_term(slices.starts(turn * at_once + step), sums)
+        return sums
 
     def advance(turn: Scalar, *totals: Scalar) -> list[Scalar]:
-        """The next slice is on its way while this one is used."""
+        """The next slice is on its way while this one is used. One too many in the end spares a copy of this code."""
         shares = slices.fetch(turn + 1)
-        sums = add_slice(totals, turn & 1 if is_double else None)
-        if not is_double:
-            shader.barrier()
-        slices.stash(shares, None, (turn + 1) & 1 if is_double else None)
+        if at_once == matmul.tile.depth:
+            sums = add(zero, *totals)
+        else:
+            sums = (
+                shader.repeat(matmul.tile.depth // at_once, add, totals) if at_once > 1 else slices.add_singly(totals)
+            )
+        shader.barrier()
+        slices.stash(shares)
         return sums
 
     slices.stash(slices.fetch(zero := shader.thread().constant(0)))
-    totals = [shader.number(0, FLOAT)] * slices.results
-    if matmul.tile.once:
-        return shader.repeat(Size(slices.count, "slices"), advance, totals)
-    last = zero.constant(Size(slices.count - 1, "slices"))
-    return add_slice(shader.repeat(last, advance, totals), last & 1 if is_double else None)
+    return shader.repeat(Size(slices.count, "slices"), advance, [shader.number(0, FLOAT)] * slices.results)

@@ -301,7 +301,9 @@ class Shader:
         no = module.constant(I1, 0)
 
         def declaration(k: int, view: View) -> tuple:
-            name, kind, detail = ("typed", _TYPED, (0, 5)) if view.is_typed else ("buffer", _STRUCTURED, (1, 4 * view.length))
+            name, kind, detail = (
+                ("typed", _TYPED, (0, 5)) if view.is_typed else ("buffer", _STRUCTURED, (1, 4 * view.length))
+            )
             element = structure(f"{name}.{view.length}.{_SUFFIX[view.element]}", *[view.element] * view.length)
             symbol = module.constant(pointer(element))
             return node(k, symbol, "", 0, k, 1, kind, no, no, no, node(*detail))

@@ -31,7 +31,9 @@ class Op(str, enum.Enum):
     REDUCE_ADD = "reduce_add"  # A `ReductionPlan`.
     REDUCE_MUL = "reduce_mul"
     REDUCE_MAXIMUM = "reduce_maximum"
-    REDUCE_SQUARES = "reduce_squares"  # The sum of the terms' squared deviations from their mean. It may take several at a time.
+    REDUCE_SQUARES = (
+        "reduce_squares"  # The sum of the terms' squared deviations from their mean. It may take several at a time.
+    )
     # Scalar operations, each with a line in `codegen.formulas`.
     ADD = "add"
     SUB = "sub"

@@ -205,7 +205,7 @@ class Matmul(NamedTuple):
     @property
     def goes_across(self) -> bool:
         """Whether groups start row by row of tiles. They then fetch the right operand again, and not the left."""
-        return self.tile.is_lean and self.sizes.m > self.sizes.n
+        return self.sizes.m > self.sizes.n
 
     @property
     def groups(self) -> int:

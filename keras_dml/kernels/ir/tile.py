@@ -11,10 +11,3 @@ class Tile(NamedTuple):
     depth: int = 16  # The terms of one slice of the operands, in shared memory.
     unrolled: int = 256  # The multiply-adds in the innermost loop. More take more registers.
     across: int = 16  # The threads that share a row.
-    # Whether it spares arithmetic and memory what it can: addresses are worked out ahead of the loop, a convolution's
-    # terms go by tap, and groups start in the order that fetches least.
-    is_lean: bool = False
-    z: bool = True
-    stages: int = 1
-    once: bool = True
-    rows_at_once: int = 1

@@ -21,7 +21,6 @@ from keras_dml.kernels.ir.program import (
     Program,
     Store,
     accumulator,
-    nodes_of,
     pieces_fetched,
 )
 
@@ -169,7 +168,9 @@ def _loop(loop: Loop, views: tuple[_View, ...], threads: int) -> Loop:
     along = "j" if plan and plan.adjacent and plan.lanes > 1 else "i"
 
     def best(loop: Loop, others: Iterable[Loop]) -> Loop:
-        fitting = [x for x in others if len(x.nodes) <= _MAX_NODES and sum(map(scalars, reductions(x.nodes))) <= MAX_TOTALS]
+        fitting = [
+            x for x in others if len(x.nodes) <= _MAX_NODES and sum(map(scalars, reductions(x.nodes))) <= MAX_TOTALS
+        ]
         costs = [_cost([], x.stores, views, along) / x.width * (_GAIN if x is loop else 1) for x in [loop, *fitting]]
         return [loop, *fitting][costs.index(min(costs))]
 
@@ -177,10 +178,16 @@ def _loop(loop: Loop, views: tuple[_View, ...], threads: int) -> Loop:
         return [x for x in _widths(variable, loop.nodes) if is_long or x == 2]
 
     if plan and along == "j":
-        widths = (x for x in allowed(indices.variable("j", plan.extent)) if x * plan.lanes <= plan.extent or x * _FEWEST_LANES <= plan.extent)
+        widths = (
+            x
+            for x in allowed(indices.variable("j", plan.extent))
+            if x * plan.lanes <= plan.extent or x * _FEWEST_LANES <= plan.extent
+        )
         loop = best(loop, (_with_terms(loop, x) for x in widths))
     i = indices.variable("i", loop.size)
-    widths = (x for x in allowed(i) if not loop.row % x and (along == "i" or loop.size * plan.lanes >= x * threads // 2))
+    widths = (
+        x for x in allowed(i) if not loop.row % x and (along == "i" or loop.size * plan.lanes >= x * threads // 2)
+    )
     wider = (
         loop._replace(size=loop.size // x, stores=_widened(loop.stores, i, x), row=loop.row // x, width=loop.width * x)
         for x in widths
@@ -227,7 +234,9 @@ def _with_lanes(loop: Loop, threads: int) -> Loop:
     def change(node: Node, args: tuple[Node, ...]) -> Node | None:
         return make(node.op, args, plan, is_float=node.is_float) if node.op in REDUCTIONS else None
 
-    return loop._replace(stores=tuple(Store(x.target, *expressions.rewrite(x[1:], change)) for x in loop.stores), plan=plan)
+    return loop._replace(
+        stores=tuple(Store(x.target, *expressions.rewrite(x[1:], change)) for x in loop.stores), plan=plan
+    )
 
 
 @functools.lru_cache(1 << 9)

@@ -36,7 +36,9 @@ def in_words(view: int, stores: Iterable[Store], dtype: torch.dtype) -> list[Sto
     def word(values: Sequence[Node]) -> Node:
         if dtype is torch.float16:
             return apply(Op.HALVES_TO_WORD, *values)
-        parts = (apply(Op.MUL, apply(Op.BITWISE_AND, x, literal(0xFF)), literal(1 << 8 * k)) for k, x in enumerate(values))
+        parts = (
+            apply(Op.MUL, apply(Op.BITWISE_AND, x, literal(0xFF)), literal(1 << 8 * k)) for k, x in enumerate(values)
+        )
         return functools.reduce(functools.partial(apply, Op.BITWISE_OR), parts)
 
     found = runs(stores, 4 // dtype.itemsize) if dtype.itemsize < 4 else None

@@ -84,7 +84,9 @@ class Access:
             start = b.call(pointer, "element", self.view, index, f"i32 {stride}", f"{pointer} @{otherwise}")
             b.declarations["llvm.assume"] = "declare void @llvm.assume(i1)"
             b.emit("void", f'call void @llvm.assume(i1 true) ["align"({start}, i64 {stride})]')
-            return b.emit(pointer, f"getelementptr i8, {start}, {b.op('and', b.op('add', offset, k * size), stride - 1)}")
+            return b.emit(
+                pointer, f"getelementptr i8, {start}, {b.op('and', b.op('add', offset, k * size), stride - 1)}"
+            )
         at = b.cast("zext", index, "i64")
         if self.buffer.kind == BufferKind.STRUCTURED:
             at = b.op("add", b.op("mul", at, stride), b.cast("zext", offset, "i64"))

@@ -25,7 +25,7 @@ from keras_dml.operands import Buffer
 
 _FIELDS = {torch.float16: Op.HALF_OF, torch.int8: Op.SIGNED_BYTE_OF}
 _MAX_APART = 1 << 14
-_MAX_UNROLL = int(__import__("os").environ.get("UNR",8))  # In elements.
+_MAX_UNROLL = 8  # In elements.
 _MAX_UNROLLED_NODES = 240
 
 

@@ -84,11 +84,10 @@ def select(graph: Graph, choose: Choose) -> Graph:
     for at, each in enumerate(graph.instructions):
         if matmul := lowerings.as_matmul(each):
             theirs = list(each.expansion or [each])
-            is_kept = uses.is_shared(each.writes[0].buffer)
-            if (target.is_memory_bound or not is_kept) and (group := uses.epilogue(each.writes[0], at)):
-                matmul = _with_epilogue(matmul, group[1], is_kept)
+            if group := uses.epilogue(each.writes[0], at):
+                matmul = _with_epilogue(matmul, group[1], uses.is_shared(each.writes[0].buffer))
                 theirs.append(group[0])
-            if matmul.taps > 1 and target.tiles[0].is_lean:
+            if matmul.taps > 1:
                 matmul = matmul._replace(left=uses.from_weights(matmul.left, at))
             is_half = each.writes[0].dtype is torch.float16 and not (needs_shader(each) or matvec.suits(matmul))
             site = MatmulSite(theirs, _candidates(matmul, target), packed(matmul, target) if is_half else None)

@@ -9,12 +9,12 @@ from keras_dml.kernels.ir.program import FusionGroup, Store
 from keras_dml.operands import Buffer
 
 _MAX_NODES = 120
+_IDLE = 4  # A reduction that leaves the adapter emptier than one in so many would slow the loop down.
 
 
 def absorb_producers(graph: Graph) -> Graph:
-    """Move each large reduction up into the loop whose results it takes, if the adapter is short of bandwidth."""
-    if not (target := graph.target()).is_memory_bound:
-        return graph
+    """Move each large reduction up into the loop whose results it takes."""
+    target = graph.target()
     kept: list[Instruction] = []
     written: dict[Buffer, int] = {}  # By which of those, last.
     touched: dict[Buffer, int] = {}
@@ -36,6 +36,8 @@ def _joined(producer: object, reduction: object, target: Target) -> FusionGroup 
     if not (isinstance(producer, FusionGroup) and isinstance(reduction, FusionGroup) and reduction.plans):
         return None
     if not _suits(producer, target) or producer.size != reduction.size * reduction.plans[0].extent:
+        return None
+    if _IDLE * reduction.size * reduction.plans[0].lanes < target.threads:
         return None
     index, *others = {x for buffer in producer.writes for x in reduction.reads.get(buffer, ())}
     if others or index.max_value != producer.size - 1 or not _is_injective(index, reduction):

@@ -4,13 +4,15 @@ import torch
 
 from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import indices
-from keras_dml.kernels.ir.expressions import inside, only_if, substitute, value_of
-from keras_dml.kernels.ir.nodes import Node, Op
+from keras_dml.kernels.ir.expressions import inside, only_if, reduce, substitute, value_of
+from keras_dml.kernels.ir.nodes import Node, Op, ReductionPlan
 from keras_dml.kernels.ir.program import ACCUMULATOR, TILE, FusionGroup, Matmul, Store
-from keras_dml.primitives.lowering import ZERO, load, over
+from keras_dml.primitives.lowering import ZERO, load
 
 _FEWEST_TERMS = 256
 _MOST_PARTS = 32
+_OF_A_LANE = 8  # The parts that one thread adds up.
+_MOST_LANES = 32
 
 
 def count(matmul: Matmul, target: Target) -> int:
@@ -18,13 +20,14 @@ def count(matmul: Matmul, target: Target) -> int:
     if not value_of(matmul.condition):
         return 1
     wanted = max(min(target.matmul_groups // matmul.groups, matmul.sizes.k // _FEWEST_TERMS, _MOST_PARTS), 1)
-    if matmul.tile.is_lean and not matmul.sizes.k % TILE:  # Equal parts save a test for each term.
+    if not matmul.sizes.k % TILE:  # Equal parts save a test for each term.
         wanted = next((x for x in range(wanted, wanted // 2, -1) if not matmul.sizes.k // TILE % x), wanted)
     return -(-matmul.sizes.k // _terms_of_a_part(matmul, wanted))
 
 
 def _terms_of_a_part(matmul: Matmul, parts: int) -> int:
-    return -(-matmul.sizes.k // (parts * TILE)) * TILE
+    depth = max(matmul.tile.depth, TILE)
+    return -(-matmul.sizes.k // (parts * depth)) * depth
 
 
 def split(matmul: Matmul, parts: int) -> tuple[Matmul, FusionGroup]:
@@ -42,8 +45,8 @@ def split(matmul: Matmul, parts: int) -> tuple[Matmul, FusionGroup]:
 
     i = indices.variable("i", size)
     given: dict[Node, Node] = dict(zip(old.variables, indices.coordinates(i, old[:3]), strict=False))
-    given[ACCUMULATOR] = over(  # As a loop, it has one shader for any number of parts.
-        Op.ADD, [parts], lambda j: load(partial, indices.affine([(j[0], size), (i, 1)])), unrolled=1
-    )
+    part = load(partial, indices.affine([(indices.variable("j", parts), size), (i, 1)]))
+    lanes = min(1 << max(parts // _OF_A_LANE, 1).bit_length() - 1, _MOST_LANES)
+    given[ACCUMULATOR] = reduce(Op.ADD, part, ReductionPlan(parts, lanes))
     stores = (Store(x.target, substitute(x.address, given), substitute(x.value, given)) for x in matmul.stores)
     return first, FusionGroup(size, stores)

@@ -11,27 +11,27 @@ _LONG = 256  # In terms.
 
 
 def fitted(tile: Tile, sizes: MatmulSizes) -> Tile:
-    """A tile that is no larger than a matmul needs. A lean one that is halved grows the other way, with its threads."""
+    """A tile that is no larger than a matmul needs. One that is halved grows the other way, with its threads."""
 
     def side(size: int, most: int) -> int:
         return min(most, max(TILE, 1 << (size - 1).bit_length()))
 
     rows = side(sizes.m, tile.rows)
     columns = side(sizes.n, tile.columns)
-    if tile.is_lean and 2 * rows == tile.rows and sizes.n >= 2 * tile.columns:
+    if 2 * rows == tile.rows and sizes.n >= 2 * tile.columns:
         return tile._replace(rows=rows, columns=2 * tile.columns, across=2 * tile.across)
-    if tile.is_lean and 2 * columns == tile.columns and sizes.m >= 2 * tile.rows:
+    if 2 * columns == tile.columns and sizes.m >= 2 * tile.rows:
         return tile._replace(rows=2 * tile.rows, columns=columns, across=tile.across // 2)
     return tile._replace(rows=rows, columns=columns, depth=max(tile.depth, THREADS // min(rows, columns)))
 
 
 def tiled(matmul: Matmul, tile: Tile) -> Matmul:
-    """A matmul with a fitted tile. If it is lean, a convolution is put in an order in which a slice has one tap.
+    """A matmul with a fitted tile. A convolution is put in an order in which a slice has one tap.
 
     That tap is then found once, and so is whether it lies in the padding.
     """
     matmul = matmul._replace(tile=tile)
-    if not tile.is_lean or matmul.taps == 1:
+    if matmul.taps == 1:
         return matmul
     if reordered := _columns_by_tap(matmul) or _terms_by_tap(matmul):
         return reordered
