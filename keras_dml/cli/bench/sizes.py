@@ -38,9 +38,9 @@ _INPUTS = {
     "vae": (_Input(128, (28, 28, 1)), _Input(4, (12, 12, 1))),
     "agent": (_Input(10, (8,)), _Input(10, (8,))),
     "own_loop": (_Input(64, (32, 32, 3)), _Input(4, (16, 16, 3))),
-    "gpt2_generate": (_Input(24, ()), _Input(2, ())),
+    "gpt2_generate": (_Input(8, ()), _Input(2, ())),
 }
 SIZES = {
-    "full": Size({name: full for name, (full, _) in _INPUTS.items()}, vocabulary=8000, narrowing=1, steps=10),
+    "full": Size({name: full for name, (full, _) in _INPUTS.items()}, vocabulary=8000, narrowing=1, steps=30),
     "small": Size({name: small for name, (_, small) in _INPUTS.items()}, vocabulary=64, narrowing=8, steps=4),
 }

@@ -4,7 +4,6 @@ Its threads form a grid, which repeats over the tile. Terms are added in order, 
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 from keras_dml.kernels.codegen import packed
@@ -14,10 +13,6 @@ from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size
 from keras_dml.kernels.ir import expressions, program
 from keras_dml.kernels.ir.program import Matmul, accumulator
-
-_EPILOGUE = int(
-    __import__("os").environ.get("EPI", 192)
-)  # The nodes that one turn of the epilogue's loop may have, if it takes several rows.
 
 
 def _position(matmul: Matmul, group: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
@@ -40,21 +35,18 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
     roots = [matmul.condition, *(node for each in matmul.stores for node in (each.address, each.value))]
     rows, columns = sides
     variables = sizes._replace(n=sizes.n // matmul.width).variables
-    in_a_row = len(program.nodes_of(matmul.stores)) * columns.count // matmul.width
-    few = min(1 << max(_EPILOGUE // in_a_row, 1).bit_length() - 1, rows.count)
+    accumulators = [*map(accumulator, range(matmul.width))]
 
     def finish_row(turn: Scalar, *totals: Scalar) -> list[Scalar]:
-        """Stores the first few rows, and moves the others up. As a loop, it leaves a driver less to compile."""
+        """Stores the first row, and moves the others up. As a loop, it leaves a driver less to compile."""
         evaluate = Evaluator(writer)
-        own_rows = [rows.place(turn * few + x) for x in range(few)]
-        own_columns = [columns.place(turn.constant(x)) for x in range(columns.count // matmul.width)]
+        row = rows.place(turn)
         ready = []
-        for number, (row, column) in enumerate(itertools.product(own_rows, own_columns)):
-            own = totals[number * matmul.width :]
+        for number in range(columns.count // matmul.width):
+            column = columns.place(turn.constant(number))
             given = bound([*zip(variables, (batch, row, column), strict=False)])
-            condition, *found = evaluate(
-                roots, given | dict(zip(map(accumulator, range(matmul.width)), own, strict=False))
-            )
+            given.update(zip(accumulators, totals[number * matmul.width :], strict=False))
+            condition, *found = evaluate(roots, given)
             tests = [rows.has(row), columns.has(column)]
             tests += exists + ([] if expressions.value_of(matmul.condition) else [condition.op("ne", 0)])
             ready.append((tests, found))
@@ -63,10 +55,10 @@ def write(shader: Shader, writer: Writer, matmul: Matmul, group: Scalar) -> None
                 for each, place, x in zip(matmul.stores, found[::2], found[1::2], strict=True):
                     writer.store(each.view, place, x)
         # Zeros fill the last row: left as it is, it would make phis that name themselves, which vkd3d refuses.
-        return [*totals[few * columns.count :], *[shader.number(0, FLOAT)] * (few * columns.count)]
+        return [*totals[columns.count :], *[shader.number(0, FLOAT)] * columns.count]
 
     add_up = packed.totals if matmul.packed else _totals
-    shader.repeat(rows.count // few, finish_row, add_up(shader, Slices(shader, writer, matmul, sides), matmul))
+    shader.repeat(rows.count, finish_row, add_up(shader, Slices(shader, writer, matmul, sides), matmul))
 
 
 def _totals(shader: Shader, slices: Slices, matmul: Matmul) -> list[Scalar]:

@@ -9,8 +9,7 @@ from keras_dml.kernels.ir.nodes import Node, Op, ReductionPlan
 from keras_dml.kernels.ir.program import ACCUMULATOR, TILE, FusionGroup, Matmul, Store
 from keras_dml.primitives.lowering import ZERO, load
 
-_FEWEST_TERMS = 256
-_MOST_PARTS = 32
+_FEWEST_TERMS = 128
 _OF_A_LANE = 8  # The parts that one thread adds up.
 _MOST_LANES = 32
 
@@ -19,7 +18,7 @@ def count(matmul: Matmul, target: Target) -> int:
     """How many parts it takes to fill the adapter."""
     if not value_of(matmul.condition):
         return 1
-    wanted = max(min(target.matmul_groups // matmul.groups, matmul.sizes.k // _FEWEST_TERMS, _MOST_PARTS), 1)
+    wanted = max(min(target.matmul_groups // matmul.groups, matmul.sizes.k // _FEWEST_TERMS), 1)
     if not matmul.sizes.k % TILE:  # Equal parts save a test for each term.
         wanted = next((x for x in range(wanted, wanted // 2, -1) if not matmul.sizes.k // TILE % x), wanted)
     return -(-matmul.sizes.k // _terms_of_a_part(matmul, wanted))
