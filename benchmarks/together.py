@@ -14,11 +14,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-from keras_dml import reporting
-from keras_dml.cli.bench import measure, models, processes, tables
+import keras_dml
+from keras_dml.cli.bench import loops, measure, models, processes, tables
 from keras_dml.cli.bench.records import PLUGIN_MODES, BenchReport, Job, Result
 
 _START = "import sys; sys.path += sys.argv[1:3]; import together; together.work(sys.argv[3])"
+
+
+def warm_up(loop: loops.Loop, workload: loops.Workload) -> None:
+    """Take as few steps as it needs to fuse them. More would keep the GPU from the jobs that are timing matmuls."""
+    with keras_dml.profile():  # A step then waits for its fused list.
+        for _ in range(100):
+            loop(workload.first(3))
+            if "fused list" in keras_dml.report().executors.values():
+                break
 
 
 def work(job_as_json: str) -> None:
@@ -27,10 +36,9 @@ def work(job_as_json: str) -> None:
     loop = models.LOOPS[job.model]
     with measure._set_up(job), contextlib.redirect_stdout(sys.stderr):
         workload = measure._build(job)
-        for _ in range(4):
-            loop(workload)
-        while reporting.is_compiling():
-            loop(workload)
+        loop(workload.first(3))
+        if job.mode in PLUGIN_MODES:
+            warm_up(loop, workload)
         print("ready", file=answers, flush=True)
         sys.stdin.readline()
         result = measure._measure(job, loop, workload)

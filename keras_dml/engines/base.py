@@ -48,7 +48,8 @@ class Target(NamedTuple):
     max_buffer_bytes: int
     threads: int = 1 << 18  # So many fill it.
     matmul_groups: int = 512  # So many tiles of a matmul fill it. One with fewer is split along k.
-    tiles: tuple[Tile, ...] = (Tile(64, 64), Tile(128, 64), Tile(128, 128))  # Those to try, smallest first.
+    # Those to try, smallest first.
+    tiles: tuple[Tile, ...] = (Tile(64, 64, unrolled=256), Tile(128, 64), Tile(128, 128))
     packed_tile: Tile = Tile(128, 64, depth=32)  # That of a matmul in float16 arithmetic.
     cached_elements: int = 1 << 16  # Fewer stay in its cache, in whatever order they are read.
     has_vendor: bool = False  # Whether a GPU's maker wrote its driver, which may then have kernels in half precision.

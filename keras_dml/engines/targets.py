@@ -9,7 +9,7 @@ LARGE = Target(max_buffer_bytes=(1 << 32) - 256)
 _INTEL = "8086"
 _MICROSOFT = "1414"  # Its adapter computes on the CPU.
 # Its threads have 128 registers, of which the sums take half.
-_INTEL_TILES = Tile(64, 64), Tile(128, 128, depth=8, unrolled=64)
+_INTEL_TILES = LARGE.tiles[0], Tile(128, 128, depth=8, unrolled=64)
 _SMALL_CARD = 9 << 29  # In bytes: between 4 and 5 GiB.
 
 

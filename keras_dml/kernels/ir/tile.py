@@ -9,5 +9,5 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     depth: int = 16  # The terms of one slice of the operands, in shared memory.
-    unrolled: int = 256  # The multiply-adds in the innermost loop. More take more registers.
+    unrolled: int = 128  # The multiply-adds in the innermost loop. More take more registers.
     across: int = 16  # The threads that share a row.
