@@ -24,7 +24,7 @@ _START = "import sys; sys.path += sys.argv[1:3]; import together; together.work(
 def warm_up(loop: loops.Loop, workload: loops.Workload) -> None:
     """Take as few steps as it needs to fuse them. More would keep the GPU from the jobs that are timing matmuls."""
     with keras_dml.profile():  # A step then waits for its fused list.
-        for _ in range(100):
+        for _ in range(15):
             loop(workload.first(3))
             if "fused list" in keras_dml.report().executors.values():
                 break

@@ -22,8 +22,6 @@ _CALLS = {code: f"{name.replace('round', 'roundEven')}({{0}})" for name, code in
     38: "uint(min(int({0}), int({1})))",
     46: "fma({0}, {1}, {2})",
     59: "sizes[{1}]",
-    68: "view{0}[{1}]",
-    69: "view{0}[{1}] = {3}",
     80: "barrier()",
     94: "gl_WorkGroupID[{0}]",
     95: "gl_LocalInvocationID.x",
@@ -31,6 +29,7 @@ _CALLS = {code: f"{name.replace('round', 'roundEven')}({{0}})" for name, code in
     131: "unpackHalf2x16({0}).x",
 }
 _CREATE_HANDLE = 57
+_LOAD = 68
 _STORE = 69
 
 
@@ -40,7 +39,7 @@ def source(shader: Shader) -> str:
     lines.append(f"layout(local_size_x = {shader._threads}) in;")
     lines.append(f"layout(push_constant) uniform Sizes {{ uvec4 sizes[{len(shader.constants) // 4}]; }};")
     for k, view in enumerate(shader._views):
-        plain = f"buffer View{k} {{ {_TYPES[view.element]} view{k}[]; }}"
+        plain = f"buffer View{k} {{ {_element(view)} view{k}[]; }}"
         lines.append(f"layout(binding = {k}) {f'uniform writeonly uimageBuffer view{k}' if view.is_typed else plain};")
     lines += [f"shared {_TYPES[x.type[1][2]]} {x.name}[{x.type[1][1]}];" for x in module._variables]
     return "\n".join([*lines, "void main() {", *_Body(shader).lines(), "}"])
@@ -95,21 +94,31 @@ class _Body:
         if code == bitcode.SELECT:
             return f"{given[2]} ? {given[0]} : {given[1]}"
         if code == bitcode.EXTRACT:
-            return f"{given[0]}[{given[1]}]" if _type(operands[0]) == "uvec4" else given[0]
+            return f"{given[0]}[{given[1]}]"
         if code in (bitcode.LOAD, bitcode.STORE):
             return given[0] if code == bitcode.LOAD else f"{given[0]} = {given[1]}"
         opcode, arguments = self._bits[operands[4]], given[5:]
         if opcode == _CREATE_HANDLE:
             self._names[result] = str(self._bits[operands[7]])
             return None
-        if opcode == _STORE and self._views[int(arguments[0])].is_typed:
-            return "imageStore(view{0}, int({1}), uvec4({3}))".format(*arguments)
+        if opcode in (_LOAD, _STORE):
+            view = self._views[int(arguments[0])]
+            if view.is_typed:
+                return "imageStore(view{0}, int({1}), uvec4({3}))".format(*arguments)
+            place = "view{}[{}]".format(*arguments)
+            if opcode == _LOAD:
+                return f"{_type(result)}({place}{', 0' * (4 - view.length)})"
+            return f"{place} = {_element(view)}({', '.join(arguments[3 : 3 + view.length])})"
         return _CALLS[opcode].format(*arguments)
 
 
+def _element(view: builder.View) -> str:
+    return f"{'u' * (view.element == I32)}vec{view.length}" if view.length > 1 else _TYPES[view.element]
+
+
 def _type(x: Value) -> str:
-    """A load's row stands for its first element."""
-    return _TYPES.get(x.type) or ("uvec4" if "CBufRet" in x.type[1] else _TYPES[x.type[2]])
+    """What a load gives is a vector of four."""
+    return _TYPES.get(x.type) or ("vec4" if x.type[2] == FLOAT else "uvec4")
 
 
 def _constant(x: Value, bits: int) -> str:

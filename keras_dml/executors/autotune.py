@@ -11,7 +11,7 @@ import torch
 from keras_dml import caches, engines
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import binding, matmuls
-from keras_dml.compiler.passes.fusion.matmuls import Candidate, Choice, MatmulSite
+from keras_dml.compiler.passes.fusion.matmuls import Choice, MatmulSite
 from keras_dml.d3d12 import Refused
 from keras_dml.d3d12.com import ComError
 from keras_dml.executors import background, half_precision
@@ -26,9 +26,6 @@ from keras_dml.runtime import queues
 
 _KIND = "choices"
 _ROUNDS = 3
-# The choices that compute in float16: DirectML's kernel, and ours.
-_IN_HALF = 255
-_PACKED = 254
 _MANY = 1 << 25  # Fewer multiplications are not worth timing.
 # As shares of DirectML's time.
 _MARGIN = 0.95
@@ -56,11 +53,10 @@ class _Contest:
 
     key: tuple
     theirs: Graph
-    candidates: Sequence[Candidate]
-    packed: Candidate | None
+    site: MatmulSite
     uses: int = 0
-    choice: int = 0  # A candidate's number from 1, 0 for DirectML, `_IN_HALF` or `_PACKED`.
-    shares: dict[int, float] = dataclasses.field(default_factory=dict)  # Of DirectML's time, by the candidate.
+    choice: int = 0  # Its place among the `_choices`.
+    shares: dict[int, float] = dataclasses.field(default_factory=dict)  # Of DirectML's time, by the same place.
     seconds: float | None = None  # DirectML's.
     is_open: bool = True
 
@@ -73,12 +69,17 @@ class _Contest:
         """Whether this share of DirectML's time is the least so far."""
         return share < self.shares.get(self.choice, _MARGIN)
 
+    def note(self, choice: int, share: float) -> None:
+        if self.is_beaten_by(share):
+            self.choice = choice
+        self.shares[choice] = share
+
     def entrant(self, turn: int) -> int | None:
         """The candidate for a round: the middle tile, a larger one unless that was hopeless, and then a smaller."""
-        middle = len(self.candidates) // 2 + 1
+        middle = len(self.site.candidates) // 2 + 1
         number = (middle, middle + 1, middle - 1)[turn]
         is_hopeless = turn == 1 and self.shares[middle] > _HOPELESS
-        return number if 1 <= number <= len(self.candidates) and not is_hopeless else None
+        return number if 1 <= number <= len(self.site.candidates) and not is_hopeless else None
 
 
 def _programs(graph: Graph) -> list[Program]:
@@ -95,11 +96,14 @@ def _is_wrong(site: MatmulSite) -> bool:
     return verdicts.way_for(site.instructions[0]) is Way.OURS
 
 
+def _choices(site: MatmulSite) -> list[Choice | None]:
+    """DirectML's kernel, ours by their tiles, and the two that compute in float16: ours and DirectML's."""
+    return [None, *site.candidates, site.packed, half_precision.InHalf(site.instructions)]
+
+
 def _choice(site: MatmulSite, contest: _Contest | None) -> Choice | None:
-    if contest and contest.choice == _IN_HALF:
-        return half_precision.InHalf(site.instructions)
     if contest:
-        return site.packed if contest.choice == _PACKED else [None, *site.candidates][contest.choice]
+        return _choices(site)[contest.choice]
     return site.candidates[0] if _is_wrong(site) else site.default
 
 
@@ -112,7 +116,6 @@ class _Autotuner:
         self._queue = queues.of(graph.device())
         self._tries_half = self._target.has_vendor and self._queue.has_float16() and not engines.current().is_dry_run()
         self._contests: dict[str, _Contest] = {}
-        self._tried: set[bytes] = set()
         self._held: CommandList | None = None  # While it lives, the next uses its memory.
 
     def enter(self, site: MatmulSite) -> _Contest | None:
@@ -121,7 +124,7 @@ class _Autotuner:
             return None
         theirs = self._standalone(site.instructions)
         if (contest := self._contests.get(text := str(theirs))) is None:
-            contest = self._contests[text] = _Contest((self._key, text), theirs, site.candidates, site.packed)
+            contest = self._contests[text] = _Contest((self._key, text), theirs, site)
             if (stored := caches.read(_KIND, contest.key)) is not None:
                 contest.choice = stored[0]
                 contest.is_open = False
@@ -130,12 +133,12 @@ class _Autotuner:
 
     def run(self) -> Work[None]:
         contests = [x for x in self._contests.values() if x.is_open]
-        contests.sort(key=lambda x: -x.uses * x.candidates[0].matmul.sizes.multiplications)
+        contests.sort(key=lambda x: -x.uses * x.site.candidates[0].matmul.sizes.multiplications)
         for turn in range(_ROUNDS):
             entries = yield from self._entries([x for x in contests if x.is_open], turn)
             works = [self._time(*each) for each in entries]
             if turn == _ROUNDS - 1 and self._tries_half:
-                works += yield from self._works_in_half([x for x in contests if x.is_open and x.packed])
+                works += yield from self._works_in_half([x for x in contests if x.is_open])
             yield from background.counted(Stage.TIMING, works, (turn, _ROUNDS))
         for each in (x for x in contests if x.seconds is not None):
             caches.write(_KIND, each.key, bytes([each.choice]))
@@ -145,7 +148,7 @@ class _Autotuner:
         by_shader = collections.defaultdict(list)
         for each in contests:
             if number := each.entrant(turn):
-                ours = self._standalone(each.candidates[number - 1].instructions())
+                ours = self._standalone(each.site.candidates[number - 1].instructions())
                 by_shader[programs.shader_of(_programs(ours)[0]).digest].append((each, number, ours))
                 if not turn:
                     self._start(ours, each.theirs)
@@ -173,11 +176,9 @@ class _Autotuner:
             contest.seconds = None
             return
         if engines.current().is_dry_run():  # Times mean nothing, so take the way of a run in which ours win.
-            contest.seconds = contest.candidates[0].matmul.sizes.multiplications * 1e-15
+            contest.seconds = contest.site.candidates[0].matmul.sizes.multiplications * 1e-15
             share = _MARGIN / (1 + number)
-        if contest.is_beaten_by(share):
-            contest.choice = number
-        contest.shares[number] = share
+        contest.note(number, share)
 
     def _share(self, ours: Graph, seconds: float) -> Work[float]:
         """The time of our kernels, as a share of DirectML's."""
@@ -188,37 +189,40 @@ class _Autotuner:
         """The timings in float16 arithmetic. The driver starts on their shaders."""
         works = []
         for each in contests:
-            assert each.packed
-            ours = self._standalone(half_precision.unguarded(each.packed).instructions())
-            self._start(ours)
-            works.append(self._time_in_half(each, ours))
-            yield None
+            if each.site.packed:
+                self._start(ours := self._standalone(half_precision.unguarded(each.site.packed).instructions()))
+                works.append(self._in_half(each, self._time_packed(each, ours)))
+                yield None
+            if half_precision.suits(each.theirs.instructions):
+                works.append(self._in_half(each, self._time_theirs_in_half(each)))
         return works
 
-    def _time_in_half(self, contest: _Contest, ours: Graph) -> Work[None]:
-        """Choose a kernel that computes in float16, if it is the fastest, and accurate."""
-        given = contest.theirs.instructions
-        if not (contest.seconds and contest.packed):
-            return
+    def _in_half(self, contest: _Contest, timing: Work[None]) -> Work[None]:
+        """One of those timings. The driver may turn its kernel down, or get it wrong."""
         try:
-            with contextlib.suppress(Refused, ComError):  # The driver has turned down our shader, or got it wrong.
-                share = yield from self._share(ours, contest.seconds)
-                if contest.is_beaten_by(share) and (yield from half_precision.packs_accurately(ours.device())):
-                    yield from self._try(contest.packed)
-                    contest.choice, contest.shares[_PACKED] = _PACKED, share
-            if half_precision.suits(given):
-                seconds = yield from self._seconds(Graph([], half_precision.InHalf(given).instructions(), []))
-                if contest.is_beaten_by(seconds / contest.seconds) and (yield from half_precision.is_accurate(given)):
-                    contest.choice = _IN_HALF
+            with contextlib.suppress(Refused, ComError):
+                yield from timing
         except torch.OutOfMemoryError:
             contest.seconds = None
 
-    def _try(self, candidate: Candidate) -> Work[None]:
-        """Raise `Differs` if its shader is wrong. Left to the list's own trial, that would cost all fusion."""
-        graph = self._standalone(candidate.instructions())
-        if (digest := programs.shader_of(_programs(graph)[0]).digest) not in self._tried:
-            yield from shader_trial.run(graph.instructions[0])
-            self._tried.add(digest)
+    def _time_packed(self, contest: _Contest, ours: Graph) -> Work[None]:
+        """Choose our kernel in float16 arithmetic, if it is the fastest, and accurate."""
+        if not (contest.seconds and (packed := contest.site.packed)):
+            return
+        share = yield from self._share(ours, contest.seconds)
+        if contest.is_beaten_by(share) and (yield from half_precision.packs_accurately(ours.device())):
+            # Left to the list's own trial, a wrong shader would cost all fusion.
+            yield from shader_trial.run(self._standalone(packed.instructions()).instructions[0])
+            contest.note(len(contest.site.candidates) + 1, share)
+
+    def _time_theirs_in_half(self, contest: _Contest) -> Work[None]:
+        """The same for DirectML's."""
+        if not contest.seconds:
+            return
+        given = contest.theirs.instructions
+        seconds = yield from self._seconds(Graph([], half_precision.InHalf(given).instructions(), []))
+        if contest.is_beaten_by(share := seconds / contest.seconds) and (yield from half_precision.is_accurate(given)):
+            contest.note(len(contest.site.candidates) + 2, share)
 
     def _cut(self, graph: Graph, wanted: float) -> tuple[Graph, float]:
         """Kernels that run about this part of their groups, but enough to keep the adapter busy, and the true part."""

@@ -11,7 +11,7 @@ import torch
 
 from keras_dml import engines
 from keras_dml.compiler.graph import Graph, Instruction
-from keras_dml.compiler.passes.fusion import lowerings, matmuls
+from keras_dml.compiler.passes.fusion import binding, lowerings, matmuls
 from keras_dml.compiler.passes.fusion.matmuls import Candidate
 from keras_dml.executors.background import Work
 from keras_dml.executors.command_list import programs
@@ -84,7 +84,8 @@ def packs_accurately(device: torch.device) -> Work[bool]:
     def pack(each: Instruction) -> list[Instruction]:
         matmul = lowerings.as_matmul(each)
         assert matmul
-        return matmuls.packed(matmul, engines.current().target(device)).instructions()
+        target = engines.current().target(device)
+        return binding.kernels(matmuls.packed(matmul, target).instructions(), target)
 
     if (key := repr(tuning_key(device))) not in _packs_accurately:
         like = Buffer(Role.TEMPORARY, torch.float16, device, 1).flat

@@ -10,7 +10,7 @@ from keras_dml.executors import tiered
 from keras_dml.executors.background import Job
 from keras_dml.executors.command_list import programs
 from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
-from keras_dml.executors.validation import self_test, trial
+from keras_dml.executors.validation import self_test, shader_trial
 
 
 class Trainer:
@@ -68,6 +68,6 @@ def wait_for_lists(monkeypatch):
 def forget_kernels(monkeypatch):
     """As in a new process. A test that spoils kernels must have a cache of its own too."""
     monkeypatch.setattr(programs, "_made", {})
-    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(shader_trial, "_passed", set())
     for name in ("shader_of", "_generated"):
         monkeypatch.setattr(programs, name, functools.cache(getattr(programs, name).__wrapped__))

@@ -18,7 +18,7 @@ from keras_dml.engines.torch_directml import private_layout
 from keras_dml.executors import tiered
 from keras_dml.executors.command_list import compiling
 from keras_dml.executors.tiers import COMMAND_LIST, PYTHON
-from keras_dml.executors.validation import self_test, trial
+from keras_dml.executors.validation import self_test, shader_trial
 from keras_dml.primitives import pointwise
 from keras_dml.runtime import errors, queues
 from keras_dml.tensors import constants
@@ -55,7 +55,7 @@ def mistranslate(monkeypatch, change):
         return change(call) if each.primitive is pointwise.add else call
 
     monkeypatch.setattr(compiling, "_translate", translate)
-    monkeypatch.setattr(trial, "_once", lambda key, work: work)
+    monkeypatch.setattr(shader_trial, "once", lambda key, work: work)
 
 
 def unknown_binary(monkeypatch, device):

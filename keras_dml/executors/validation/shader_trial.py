@@ -1,18 +1,19 @@
 """Tries one shader of ours on made-up numbers, against what NumPy makes of its program."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import torch
 
-from keras_dml import engines
+from keras_dml import caches, engines
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.d3d12 import Refused
 from keras_dml.executors.background import Work
 from keras_dml.executors.command_list import programs
 from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.executors.validation import crashes, made_up
+from keras_dml.executors.validation.conditions import tuning_key
 from keras_dml.kernels.ir.emulation import Emulator
 from keras_dml.kernels.ir.program import FusedKernel
 from keras_dml.operands import Buffer
@@ -20,6 +21,8 @@ from keras_dml.primitives import movement
 from keras_dml.tensors import buffers, constants, memory
 
 _log = logging.getLogger(__name__)
+_KIND = "trials"
+_passed: set[Hashable] = set()
 _NOISY_RUNS = 4
 _FLUSHED = 1e-30  # A GPU makes zero of subnormal numbers, and so of what is computed from them.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-3}
@@ -37,8 +40,23 @@ def is_close(found: np.ndarray, expected: np.ndarray, tolerance: float, slack: n
     return bool((is_near | (found == expected) | (np.isnan(found) & np.isnan(expected))).all())
 
 
+def once(key: Hashable, trial: Work[None]) -> Work[None]:
+    """A trial, unless it has passed in this run or an earlier one."""
+    if key not in _passed and caches.read(_KIND, key) is None:
+        yield from trial
+        caches.write(_KIND, key, b"")
+    _passed.add(key)
+
+
 def run(each: Instruction) -> Work[None]:
-    """Compare a shader of ours with the CPU. Rounding can tip a comparison inside it, so it gets a second chance."""
+    """Raise `Differs`, unless a kernel's shader gives the CPU's results."""
+    assert isinstance(each.op, FusedKernel)
+    driver = repr(tuning_key(each.writes[0].buffer.device))
+    return once((driver, programs.shader_of(each.op.program).digest), _compare(each))
+
+
+def _compare(each: Instruction) -> Work[None]:
+    """Rounding can tip a comparison inside a shader, so it gets a second chance."""
     for seed in range(2):
         if ShaderTrial(each, seed).passes():
             return

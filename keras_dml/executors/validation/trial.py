@@ -6,7 +6,7 @@ its matmuls by their sizes, so each of those is tried. A pass is cached.
 
 from collections.abc import Hashable
 
-from keras_dml import caches, engines, layout
+from keras_dml import engines, layout
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.executors import background
 from keras_dml.executors.background import Stage, Work
@@ -20,9 +20,7 @@ from keras_dml.kernels.ir.program import FusedKernel
 from keras_dml.primitives import movement
 from keras_dml.tensors import memory
 
-_KIND = "trials"
 _MAX_BYTES = 16 << 20  # The CPU repeats all the work of an operator that is no matmul.
-_passed: set[Hashable] = set()
 
 
 def run(graph: Graph) -> Work[None]:
@@ -31,16 +29,8 @@ def run(graph: Graph) -> Work[None]:
     largest_first = sorted(graph.instructions, key=_bytes, reverse=True)
     operators = {kind: each for each in largest_first if (kind := _kind(each))}
     shaders = {programs.shader_of(x.op.program).digest: x for x in largest_first if isinstance(x.op, FusedKernel)}
-    works = [_once((driver, kind), _try_operator(each)) for kind, each in operators.items()]
-    works += [_once((driver, digest), shader_trial.run(each)) for digest, each in shaders.items()]
-    yield from background.counted(Stage.CHECKING, works)
-
-
-def _once(key: Hashable, work: Work[None]) -> Work[None]:
-    if key not in _passed and caches.read(_KIND, key) is None:
-        yield from work
-        caches.write(_KIND, key, b"")
-    _passed.add(key)
+    works = [shader_trial.once((driver, kind), _try_operator(each)) for kind, each in operators.items()]
+    yield from background.counted(Stage.CHECKING, [*works, *map(shader_trial.run, shaders.values())])
 
 
 def _bytes(each: Instruction) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from keras_dml.kernels.codegen import tiling, totals
 from keras_dml.kernels.codegen.formulas import FORMULAS
-from keras_dml.kernels.dxil.bitcode import FLOAT, I32
+from keras_dml.kernels.dxil.bitcode import FLOAT, I32, Type, Value
 from keras_dml.kernels.dxil.builder import Scalar, Shader, Size, Vector, View
 from keras_dml.kernels.ir import expressions, indices, vectors
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, depends_on, loads, scalars, walk
@@ -81,10 +81,13 @@ class _LoopWriter:
         self._thread = shader.thread()
         self._unknown_zero = shader.group(2)
         self._number = -1  # Of the loop.
+        self._arrays: list[Value] = []  # In shared memory. A group runs one loop, so each may use them all.
+        self._unused: list[Value] = []
         self._is_built_in = False  # Whether all the numbers of its indices are.
 
     def loop(self, loop: Loop | Matmul, group: Scalar) -> None:
         self._number += 1
+        self._unused = list(self._arrays)
         loop = loop._replace(stores=vectors.with_vector_stores(loop.stores, self.lengths))
         self._is_built_in = isinstance(loop, Loop) and _has_windows(loop)
         if isinstance(loop, Matmul):
@@ -217,7 +220,7 @@ class _LoopWriter:
         shader = self._shader
         thread = self._thread
         apart = 1 if plan.adjacent else self._size(THREADS // plan.lanes, "rows")
-        arrays = [shader.shared(x.value.type, THREADS) for x in sums]
+        arrays = [self._array(x.value.type) for x in sums]
         for array, total in zip(arrays, sums, strict=True):
             shader.write(array, thread, total)
         shader.barrier()
@@ -240,6 +243,14 @@ class _LoopWriter:
         stages = -(-(plan.lanes.bit_length() - 1) // (_WAYS.bit_length() - 1))
         shader.repeat(self._size(stages, "stages"), stage, [thread.constant(self._size(plan.lanes, "lanes"))])
         return [shader.read(array, thread - lane * apart) for array in arrays]
+
+    def _array(self, type_: Type) -> Value:
+        """A word of shared memory for each thread, which this loop has not used yet."""
+        if found := next((x for x in self._unused if x.type[1][2] == type_), None):
+            self._unused.remove(found)
+            return found
+        self._arrays.append(self._shader.shared(type_, THREADS))
+        return self._arrays[-1]
 
     def _compute(self, roots: Iterable[Node], values: Values) -> None:
         for node in walk(roots, values):

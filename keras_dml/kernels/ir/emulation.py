@@ -185,11 +185,8 @@ class Emulator:
         if op is Op.POSITION:
             return np.clip(args[0] + params[0] * (args[0] < 0), 0, params[0] - 1)
         if op is Op.REDUCE_SQUARES:
-            return (
-                np.var(np.hstack(np.broadcast_arrays(*args)), 1, np.float64, keepdims=True)
-                * node.plan.extent
-                * len(args)
-            )
+            terms = np.hstack(np.broadcast_arrays(*args))
+            return np.var(terms, 1, np.float64, keepdims=True) * node.plan.extent * len(args)
         if op in REDUCTIONS:
             return _reduced(_REDUCERS[op], args[0], node.plan.extent)
         return _FUNCTIONS[op](*args)

@@ -31,9 +31,8 @@ class Op(str, enum.Enum):
     REDUCE_ADD = "reduce_add"  # A `ReductionPlan`.
     REDUCE_MUL = "reduce_mul"
     REDUCE_MAXIMUM = "reduce_maximum"
-    REDUCE_SQUARES = (
-        "reduce_squares"  # The sum of the terms' squared deviations from their mean. It may take several at a time.
-    )
+    # The sum of the terms' squared deviations from their mean. Its arguments are neighbouring terms.
+    REDUCE_SQUARES = "reduce_squares"
     # Scalar operations, each with a line in `codegen.formulas`.
     ADD = "add"
     SUB = "sub"

@@ -83,7 +83,7 @@ def _neighbours(roots: Sequence[Node], variable: Node, width: int) -> list[list[
 
 
 def _aligned(node: Node, args: tuple[Node, ...]) -> Node | None:
-    """A test of bounds, or an index within them, for a whole run of elements, where that is all inside or all outside."""
+    """A test of bounds, or an index within them, for a run of elements that is all inside or all outside."""
     if node.op not in (Op.WITHIN, Op.INSIDE):
         return None
     start, size = node.params
@@ -99,7 +99,7 @@ def _aligned(node: Node, args: tuple[Node, ...]) -> Node | None:
 
 
 def _widened(stores: Sequence[Store], variable: Node, width: int) -> tuple[Store, ...]:
-    found = []
+    found: list[Store] = []
     for part, nodes in enumerate(_neighbours([node for x in stores for node in x[1:]], variable, width)):
         own = {accumulator(0): accumulator(part)} if variable.source == "n" else {}
         values = (expressions.substitute(x, own) for x in nodes[1::2])
@@ -125,8 +125,8 @@ def _lengths(
 ) -> dict[int, int]:
     """The words in a vector of each view, for these expressions and these loops' stores."""
     loaded = collections.defaultdict(list)
-    for x in loads(walk([*roots, *(node for stores in loops for x in stores for node in x[1:])])):
-        loaded[x.view].append(x.args[0])
+    for load in loads(walk([*roots, *(node for stores in loops for x in stores for node in x[1:])])):
+        loaded[load.view].append(load.args[0])
     lengths = {}
     for view, (dtype, longest) in enumerate(views):
         stores = [own for each in loops if (own := [x for x in each if x.view == view])]
@@ -160,39 +160,32 @@ def _loop(loop: Loop, views: tuple[_View, ...], threads: int) -> Loop:
     """The cheapest form of a loop. A short one keeps all its threads, unless they would take halves singly."""
     plan = loop.plan
     is_long = loop.size * (plan.extent if plan else 1) >= threads and not (plan and plan.is_streaming)
-    has_halves = loads_halves(*(x.value for x in loop.stores)) or any(
-        views[x.view].dtype is torch.float16 for x in loop.stores
-    )
-    if not (is_long or has_halves):
+    stores_halves = any(views[x.view].dtype is torch.float16 for x in loop.stores)
+    if not (is_long or stores_halves or loads_halves(*(x.value for x in loop.stores))):
         return loop
-    along = "j" if plan and plan.adjacent and plan.lanes > 1 else "i"
 
-    def best(loop: Loop, others: Iterable[Loop]) -> Loop:
-        fitting = [
-            x for x in others if len(x.nodes) <= _MAX_NODES and sum(map(scalars, reductions(x.nodes))) <= MAX_TOTALS
-        ]
-        costs = [_cost([], x.stores, views, along) / x.width * (_GAIN if x is loop else 1) for x in [loop, *fitting]]
-        return [loop, *fitting][costs.index(min(costs))]
+    def widths(name: str, count: int) -> list[int]:
+        return [x for x in _widths(indices.variable(name, count), loop.nodes) if is_long or x == 2]
 
-    def allowed(variable: Node) -> list[int]:
-        return [x for x in _widths(variable, loop.nodes) if is_long or x == 2]
+    along, most = "i", loop.size
+    if plan and plan.adjacent and plan.lanes > 1:
+        along, most = "j", 2 * loop.size * plan.lanes // threads  # Half the threads must be left.
+        fitting = (x for x in widths("j", plan.extent) if x * min(plan.lanes, _FEWEST_LANES) <= plan.extent)
+        loop = _cheapest(loop, [_with_terms(loop, x) for x in fitting], views, along)
+    wider = [_with_elements(loop, x) for x in widths("i", loop.size) if x <= most and not loop.row % x]
+    return _with_lanes(_cheapest(loop, wider, views, along), threads)
 
-    if plan and along == "j":
-        widths = (
-            x
-            for x in allowed(indices.variable("j", plan.extent))
-            if x * plan.lanes <= plan.extent or x * _FEWEST_LANES <= plan.extent
-        )
-        loop = best(loop, (_with_terms(loop, x) for x in widths))
-    i = indices.variable("i", loop.size)
-    widths = (
-        x for x in allowed(i) if not loop.row % x and (along == "i" or loop.size * plan.lanes >= x * threads // 2)
-    )
-    wider = (
-        loop._replace(size=loop.size // x, stores=_widened(loop.stores, i, x), row=loop.row // x, width=loop.width * x)
-        for x in widths
-    )
-    return _with_lanes(best(loop, wider), threads)
+
+def _cheapest(loop: Loop, wider: Sequence[Loop], views: Sequence[_View], along: str) -> Loop:
+    """The best of some wider loops, if that gains enough, and neither its code nor its totals are too many."""
+    forms = [x for x in wider if len(x.nodes) <= _MAX_NODES and sum(map(scalars, reductions(x.nodes))) <= MAX_TOTALS]
+    return min([loop, *forms], key=lambda x: _cost([], x.stores, views, along) / x.width * (_GAIN if x is loop else 1))
+
+
+def _with_elements(loop: Loop, width: int) -> Loop:
+    """A loop that takes so many neighbouring elements at a time."""
+    stores = _widened(loop.stores, indices.variable("i", loop.size), width)
+    return loop._replace(size=loop.size // width, stores=stores, row=loop.row // width, width=loop.width * width)
 
 
 def _with_terms(loop: Loop, width: int) -> Loop:

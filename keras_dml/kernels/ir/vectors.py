@@ -1,4 +1,4 @@
-"""Joins the loads and stores of neighbouring elements: narrow ones into words, and words into vectors of two or four."""
+"""Joins the loads and stores of neighbouring elements: narrow ones into words, and words into vectors."""
 
 import collections
 import functools

@@ -30,7 +30,7 @@ def as_on(monkeypatch, vendor, **sizes):
 
 
 def for_small_gpus(x):
-    """Work on (2, 16, 40, 40) that has their own kernels: lean tiles, a variance, and a sum that stores its terms."""
+    """Work on (2, 16, 40, 40) with a tiled matmul, a variance, and a sum that stores its terms."""
     y = torch.conv2d(x, x[0, :, :16, :9].reshape(16, 16, 3, 3), padding=1)
     return [y, *moments(x, 1), z := x.relu() + 1, z.sum((0, 2, 3))]
 

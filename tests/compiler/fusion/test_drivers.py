@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from keras_dml import software
-from keras_dml.compiler.passes.fusion import grouping, reductions
+from keras_dml.compiler.passes.fusion import grouping
 from keras_dml.d3d12 import Refused
 from keras_dml.kernels.codegen.formulas import FORMULAS
 from keras_dml.kernels.dxil import builder
 from keras_dml.kernels.dxil.bitcode import FLOAT
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Op
+from keras_dml.kernels.ir.program import MAX_TOTALS
 from keras_dml.ops.elementwise import SMALL
 from tests.compiler.fusion.comparing import check, fused, names
 
@@ -181,9 +182,7 @@ def test_many_sums_do_not_share_a_kernel(device):
 
     recording = check(function, torch.arange(80 * 64.0).view(80, 64).remainder(5).to(device))
     for each in recording.executable.graph.instructions:
-        assert (
-            sum(x.op in REDUCTIONS for loop in each.op.program.loops for x in loop.nodes) <= reductions.MAX_REDUCTIONS
-        )
+        assert sum(x.op in REDUCTIONS for loop in each.op.program.loops for x in loop.nodes) <= MAX_TOTALS
 
 
 def test_many_tensors_do_not_share_a_kernel(device):

@@ -11,7 +11,7 @@ from tests.compiler.fusion.comparing import check, use_target
 SETTINGS = {
     "usual": ({}, {}),
     "tight": (
-        {"cached_elements": 16, "is_memory_bound": True},
+        {"cached_elements": 16},
         {(inlining, "_SMALL"): 0, (inlining, "_FAR"): 2, (reductions, "_FEWEST"): 1},
     ),
     "short": ({"threads": 64}, {(inlining, "_MAX_NODES"): 6, (grouping, "_MAX_OPEN"): 2, (reductions, "_MOST"): 8}),

@@ -23,11 +23,12 @@ def chosen(device, monkeypatch, tmp_path):
     monkeypatch.setattr(Queue, "has_float16", lambda self: True)
     use_target(monkeypatch, has_vendor=True)
 
-    def run(in_half, dtype=torch.float16):
+    def run(in_half, dtype=torch.float16, shapes=((12, 24), (24, 12))):
         monkeypatch.setattr(
             CommandList, "seconds", lambda self: 1e-3 * (in_half if "in_half" in str(self.graph) else 1)
         )
-        return set(names(check(lambda x: [x @ x.T], whole(device, 12, 24, dtype=dtype), is_tried=True)))
+        given = (whole(device, *shape, dtype=dtype) for shape in shapes)
+        return set(names(check(lambda a, b: [a @ b], *given, is_tried=True)))
 
     return run
 
@@ -43,6 +44,10 @@ def test_it_is_chosen_if_it_is_faster_and_directml_gets_the_flag(chosen, monkeyp
     monkeypatch.setattr(Queue, "create", watched)
     assert "mm_in_half" in chosen(0.5) and 1 in flags
     assert "mm_in_half" in chosen(2)  # From the cache.
+
+
+def test_it_is_a_candidate_for_a_matrix_and_a_vector_too(chosen):
+    assert "mm_in_half" in chosen(0.5, shapes=((1, 64), (64, 64)))
 
 
 def test_it_is_not_chosen_if_it_is_no_faster_or_for_float32(chosen):

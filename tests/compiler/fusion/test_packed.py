@@ -22,8 +22,8 @@ from keras_dml.kernels.ir.program import FusedKernel
 from keras_dml.primitives import linear
 from keras_dml.runtime import queues
 from tests.compiler.fusion.comparing import as_on, assert_within_rounding, check, fused, use_target
-from tests.compiler.fusion.test_lean_tiles import convolved
 from tests.compiler.fusion.test_matmuls import whole
+from tests.compiler.fusion.test_tiles import convolved
 from tests.compiler.steps import forget_kernels
 
 

@@ -1,15 +1,15 @@
-"""Where bandwidth is short, a kernel does more so that a tensor is read fewer times. The results stay."""
+"""A kernel does more so that a tensor is read fewer times. The results stay."""
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from keras_dml.compiler.passes.fusion import reductions
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.nodes import Op
+from keras_dml.kernels.ir.program import MAX_TOTALS
 from keras_dml.ops.normalization import moments
 from keras_dml.primitives import linear
-from tests.compiler.fusion.comparing import always, as_on, check, fused, names
+from tests.compiler.fusion.comparing import always, as_on, check, fused, names, use_target
 from tests.compiler.fusion.test_matmuls import whole
 
 
@@ -34,7 +34,13 @@ def test_a_sum_stores_its_terms_as_it_makes_them(shape, axes, device):
     x = whole(device, *shape)
     x.view(-1)[-1] = torch.nan
     recording = check(lambda x: [y := (x * 3 + 1).relu(), y.sum(axes)], x, is_tried=True)
-    assert sum(len(loop.term_stores) for loop in loops(recording)) == 1
+    assert sum(bool(loop.term_stores) for loop in loops(recording)) == 1
+
+
+def test_a_sum_with_few_threads_leaves_its_terms_to_a_loop(device, monkeypatch):
+    use_target(monkeypatch, threads=1 << 16)
+    recording = check(lambda x: [y := x * 3 + 1, y.sum(0)], whole(device, 256, 8))
+    assert not any(loop.term_stores for loop in loops(recording))
 
 
 def test_only_an_index_that_takes_each_element_once_tells_its_variables():
@@ -80,10 +86,7 @@ def test_a_variance_of_special_values_is_that_of_two_passes(rows, device):
 def test_many_variances_in_one_expression_fit_in_shared_memory(device):
     x = torch.randn(12, 2, 2048, generator=torch.Generator().manual_seed(0)).to(device)
     recording = check(lambda x: [torch.stack([moments(each, 0)[1] for each in x.unbind()]).sum(0)], x)
-    assert (
-        max(sum(x.op is Op.REDUCE_SQUARES for x in loop.nodes) for loop in loops(recording)) * 3
-        <= reductions.MAX_REDUCTIONS
-    )
+    assert max(sum(x.op is Op.REDUCE_SQUARES for x in loop.nodes) for loop in loops(recording)) * 3 <= MAX_TOTALS
 
 
 def test_a_batch_norm_and_its_gradients(device):

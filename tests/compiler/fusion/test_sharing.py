@@ -1,4 +1,4 @@
-"""Kernels that differ only in their sizes share a shader."""
+"""Kernels that differ only in their sizes share a shader, if those allow the same vectors."""
 
 import pytest
 import torch
@@ -23,8 +23,8 @@ def convolved(x):
     [
         (normalized, [(7, 33, 24), (12, 50, 40)]),
         (lambda x: [x.softmax(-1)], [(30, 70), (9, 1100)]),
-        (lambda x: [(x @ x.T).tanh()], [(70, 48), (150, 112)]),
-        (convolved, [(3, 9, 11), (7, 13, 10)]),
+        (lambda x: [(x @ x.T).tanh()], [(88, 48), (152, 112)]),
+        (convolved, [(3, 9, 11), (7, 13, 15)]),
     ],
 )
 def test_other_sizes_bring_no_new_shader(function, shapes, device):
@@ -52,9 +52,9 @@ def test_a_kernel_with_more_numbers_than_there_are_constants(device):
 @pytest.mark.parametrize("channels", [24, 64, 512])
 def test_a_threads_elements_share_what_goes_by_their_channel(channels, device, monkeypatch):
     use_target(monkeypatch, threads=256)
-    x = torch.rand(2101, channels, generator=torch.Generator().manual_seed(0)).to(device)
+    x = torch.rand(210001 // channels, channels, generator=torch.Generator().manual_seed(0)).to(device)
     (kernel,) = check(lambda x: [x / (x[0] + 1).sqrt()], x, is_tried=True).executable.graph.instructions[-1:]
     roots, call = [], Shader.call
     monkeypatch.setattr(Shader, "call", lambda *args, **named: roots.append(args[2] == 24) or call(*args, **named))
     generate(kernel.op.program)
-    assert (kernel.op.program.loops[0].unroll, sum(roots)) == (4, 1)
+    assert (kernel.op.program.loops[0].unroll, sum(roots)) == (2, 4)  # Each turn has four channels.

@@ -1,4 +1,4 @@
-"""The matmul kernels for AMD's and Intel's GPUs give DirectML's results."""
+"""Tiles of every shape, Intel's too, give DirectML's results for matmuls and convolutions."""
 
 import random
 
@@ -59,7 +59,7 @@ def test_a_thin_matmul_gets_a_long_tile_and_groups_go_either_way(vendor, dtype, 
 
 @pytest.mark.parametrize(("vendor", "depth"), [("amd", 16), ("intel", 8)])
 def test_a_convolution_loads_keras_filters_and_has_one_tap_in_a_slice(vendor, depth, device, monkeypatch):
-    as_on(monkeypatch, vendor)
+    as_on(monkeypatch, vendor, matmul_groups=1)
     x, weight = whole(device, 2, 32, 9, 11), whole(device, 3, 3, 32, 70)
     x[0, 0, 0, 0], x[1, 31, 8, 4] = torch.nan, torch.inf
     recording = with_weight(lambda x, weight: [F.conv2d(x, weight.permute(3, 2, 0, 1), padding=1)], x, weight, 2)
@@ -110,3 +110,9 @@ def test_k_is_cut_into_equal_parts_and_no_more_than_fill_the_adapter(device, mon
     as_on(monkeypatch, "intel", matmul_groups=5)
     recording = check(lambda a: [a @ a.T], whole(device, 20, 2304), choose=always(0))
     assert recording.executable.graph.instructions[0].op.program.loops[0].sizes == (4, 20, 20, 576)
+
+
+def test_a_long_thin_matmul_is_cut_into_hundreds_of_parts(device):
+    recording = check(lambda a: [a @ a.T], whole(device, 20, 200 * 128), choose=always(0), is_tried=True)
+    first, total = (x.op.program.loops[0] for x in recording.executable.graph.instructions)
+    assert first.sizes.b == total.plan.extent == 200 and total.plan.lanes > 1
