@@ -85,11 +85,11 @@ def _weigh_matmul(matmul: Matmul, code: Sequence[Mapping], loops: Sequence[range
         if own["stores"]:
             _repeat(weights, where, tile.rows * tile.across // THREADS)
         elif own["sums"]:  # It does those of a slice's multiply-adds that have not been peeled off before it.
-            before = range(slices.start if where.start in slices else slices.stop, where.start)
+            before = range(slices.start, where.start)
             peeled = _added(code, weights, before)["sums"] // own["sums"]
             _repeat(weights, where, max(sums / own["sums"] - peeled, 0))
     found = _added(code, weights, slices)
-    _repeat(weights, slices, -(-matmul.sizes.k // tile.depth) - (not matmul.packed))
+    _repeat(weights, slices, -(-matmul.sizes.k // tile.depth))
     return found
 
 

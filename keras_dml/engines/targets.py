@@ -20,7 +20,7 @@ def of(facts: Facts) -> Target:
         return LARGE
     target = LARGE._replace(has_vendor=True)
     if vendor == _INTEL:  # It is twice as fast in float16 only with 16 threads to a wave, which halves their registers.
-        target = target._replace(tiles=_INTEL_TILES, packed_tile=Tile(64, 64, depth=32))
+        target = target._replace(tiles=_INTEL_TILES, packed_tile=Tile(64, 64))
     if facts.is_integrated:
         return target._replace(threads=1 << 16, matmul_groups=96)
     if facts.total and facts.total < _SMALL_CARD:
