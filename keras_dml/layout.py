@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of its buffer a tensor reaches across."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 @functools.lru_cache(4096)

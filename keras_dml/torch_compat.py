@@ -24,6 +24,7 @@ from torch.utils.data._utils import worker
 _C: Any = torch._C
 _Tensor: Any = Tensor
 pytree = _pytree
+_INCREMENTS_LISTS = torch.__version__ >= "2.5"
 # Modules that are too slow to import here.
 DYNAMO = "torch._dynamo"
 DISTRIBUTED_TENSOR = "torch.distributed._tensor"
@@ -124,6 +125,12 @@ def is_freed(node: torch.autograd.graph.Node) -> bool:
 
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() >= 0
+
+
+def increment_versions(tensors: list[Tensor]) -> None:
+    """Tell autograd that they have been changed in place."""
+    for each in [tensors] if _INCREMENTS_LISTS else tensors:
+        _C._increment_version(each)
 
 
 def version_of(x: Tensor) -> int:

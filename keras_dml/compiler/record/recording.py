@@ -92,8 +92,7 @@ class Recording:
             checks.settle_others(device)
         given = [wrappers.stretch(x) if wrappers.is_offset(x) else x for x in arguments]
         self.gradients.begin(arguments)
-        for tensor in resolve(self.modified, arguments):  # Autograd, and autocast's cache, tell a change by this.
-            torch.autograd.graph.increment_version(tensor)
+        torch_compat.increment_versions(resolve(self.modified, arguments))  # Autograd and autocast tell a change by it.
         for device in self.checked:
             checks.begin(device)
         outputs = self.executable([*given, *(draw() for draw in self.draws), *map(checks.status, self.statuses)])

@@ -29,10 +29,11 @@ class LazyOutputs:
         self.parts = parts
         self._saved: dict[Buffer, Tensor] = {}
         self._is_saving = False
+        self._deferred = engines.current().views.deferred
 
     def tensor(self, x: Operand) -> Tensor:
         fetch = functools.partial(self._fetch, x.buffer)
-        return engines.current().views.deferred(fetch, x.shape, x.strides, x.buffer.dtype, x.buffer.device)
+        return self._deferred(fetch, x.shape, x.strides, x.buffer.dtype, x.buffer.device)
 
     def _fetch(self, buffer: Buffer) -> Tensor:
         recovery.refuse_if_lost([buffer.device], "reading a gradient")

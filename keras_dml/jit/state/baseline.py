@@ -13,12 +13,14 @@ MISSING = object()
 _BOUNDARY = (object(),)  # Without it, an item could move unseen from the end of one list to the start of the next.
 _TENSOR_REFERENCES = operator.attrgetter("__class__", "__dict__", "_backward_hooks", "_post_accumulate_grad_hooks")
 TENSOR_STATE = operator.attrgetter("_cdata", "requires_grad")
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
 _joined = itertools.chain.from_iterable
 
 
-def _addresses(objects: tuple) -> bytes:
-    """The ids of a tuple's items. Comparing these is ten times as fast as `is` on each pair."""
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
+def _addresses(objects: list[Any]) -> bytes:
+    """The ids of a list's items. Comparing these is ten times as fast as `is` on each pair."""
+    items = ctypes.c_void_p.from_address(id(objects) + list.__basicsize__ - 2 * _POINTER)  # `ob_item`, in CPython.
+    return ctypes.string_at(items, len(objects) * _POINTER)
 
 
 class Baseline:
@@ -34,6 +36,7 @@ class Baseline:
         self._objects: list[Any] = []
         self._views: list[Collection[Any]] = []  # Of what the collector leaves out, such as keys that are strings.
         self._values: list[Collection[Any]] = []  # Of the dictionaries that are watched only in part.
+        self._empty: list[Collection[Any]] = []  # Most of a model's dictionaries are, and need only stay so.
         self._is_watched: list[bool] = []
         self._namespaces: list[dict[str, Any]] = []
         self._names: list[str] = []
@@ -59,6 +62,8 @@ class Baseline:
     def add_dict(self, mapping: dict[Any, Any], skipped: Collection[str]) -> None:
         if not self._is_new(mapping, frozenset(skipped)):
             return
+        if type(mapping) is dict and not (mapping or skipped):
+            return self._empty.append(mapping)
         self._views.append(dict.keys(mapping))
         if skipped:
             self._values.append(dict.values(mapping))
@@ -87,13 +92,13 @@ class Baseline:
         self._addresses = _addresses(self._references)
         self._figures = self._read_figures()
 
-    def _read_references(self) -> tuple:
+    def _read_references(self) -> list[Any]:
         found = gc.get_referents(*self._objects)
         found += itertools.compress(_joined(self._values), self._is_watched)
         found += _joined(self._views)
         found += map(dict.get, self._namespaces, self._names, itertools.repeat(MISSING))
         found += _joined(map(_TENSOR_REFERENCES, self._tensors))
-        return tuple(found)
+        return found
 
     def _read_figures(self) -> list[Any]:
         return [*map(TENSOR_STATE, self._tensors), *[measure() for measure in self._measures]]
@@ -105,4 +110,4 @@ class Baseline:
             same and len(references) == len(self._references) and all(map(same, references, self._references))
         ):
             return False
-        return self._read_figures() == self._figures
+        return not any(self._empty) and self._read_figures() == self._figures
