@@ -62,8 +62,9 @@ def main(output: str, *wanted: str, size: str = "full") -> None:
     logs = [Path(f"{output}.{job.model}.{job.mode}.log") for job in jobs]
     children = list(map(start, jobs, logs))
     report = BenchReport(adapter=None, size=size, dry=False)
-    for child in children:
+    for job, child in zip(jobs, children, strict=True):
         child.stdout.readline()
+        print(job.model, job.mode, "is ready", flush=True)
     for job, child, log in zip(jobs, children, logs, strict=True):
         answer = child.communicate("\n")[0]
         words = processes._last_words(log.read_text(encoding="utf-8", errors="replace"))

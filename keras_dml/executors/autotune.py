@@ -11,7 +11,7 @@ import torch
 from keras_dml import caches, engines
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import binding, matmuls
-from keras_dml.compiler.passes.fusion.matmuls import Choice, MatmulSite
+from keras_dml.compiler.passes.fusion.matmuls import Candidate, Choice, MatmulSite
 from keras_dml.d3d12 import Refused
 from keras_dml.d3d12.com import ComError
 from keras_dml.executors import background, half_precision
@@ -25,12 +25,14 @@ from keras_dml.kernels.ir.program import MAX_GROUPS, FusedKernel, Program
 from keras_dml.runtime import queues
 
 _KIND = "choices"
-_ROUNDS = 3
+_ROUNDS = 4  # Three tiles, and then other splits.
 _MANY = 1 << 25  # Fewer multiplications are not worth timing.
 # As shares of DirectML's time.
 _MARGIN = 0.95
 _HOPELESS = 2.5
-_WORTH_A_SHADER = 0.05  # The share of all matmuls' time for which another tile is compiled.
+# As shares of all matmuls' time: that for which another tile is compiled, and for which other splits are timed.
+_WORTH_A_SHADER = 0.05
+_WORTH_SPLITS = 0.02
 # In seconds. Where DirectML takes longer, only a part of ours is timed: it may be many times slower, and Windows resets
 # a GPU that is busy for two.
 _LONGEST = 0.1
@@ -81,6 +83,19 @@ class _Contest:
         is_hopeless = turn == 1 and self.shares[middle] > _HOPELESS
         return number if 1 <= number <= len(self.site.candidates) and not is_hopeless else None
 
+    def in_half(self) -> list[int]:
+        """The choices that compute in float16."""
+        packed = len(self.site.candidates) + 1
+        return [packed] * bool(self.site.packed) + [packed + 1] * half_precision.suits(self.theirs.instructions)
+
+    def other_splits(self) -> list[int]:
+        """The choices that have the two fastest tiles with another split. A part of their groups would not tell."""
+        choices = _choices(self.site)
+        fastest = (choices[x] for x in sorted(self.shares, key=self.shares.__getitem__)[:2] if self.shares[x] < 1)
+        tiled = [x.matmul for x in fastest if isinstance(x, Candidate) and (self.seconds or 0) <= _LONGEST]
+        untimed = ((at, x) for at, x in enumerate(choices) if isinstance(x, Candidate) and at not in self.shares)
+        return [at for at, x in untimed if x.matmul in tiled]
+
 
 def _programs(graph: Graph) -> list[Program]:
     return [x.op.program for x in graph.instructions if isinstance(x.op, FusedKernel)]
@@ -97,8 +112,10 @@ def _is_wrong(site: MatmulSite) -> bool:
 
 
 def _choices(site: MatmulSite) -> list[Choice | None]:
-    """DirectML's kernel, ours by their tiles, and the two that compute in float16: ours and DirectML's."""
-    return [None, *site.candidates, site.packed, half_precision.InHalf(site.instructions)]
+    """DirectML's kernel, ours by their tiles, ours and DirectML's in float16 arithmetic, and ours with other splits."""
+    ours = [*site.candidates, site.packed]
+    others = [x._replace(splits=splits) for x in ours if x for splits in x.other_splits]
+    return [None, *ours, half_precision.InHalf(site.instructions), *others]
 
 
 def _choice(site: MatmulSite, contest: _Contest | None) -> Choice | None:
@@ -134,12 +151,15 @@ class _Autotuner:
     def run(self) -> Work[None]:
         contests = [x for x in self._contests.values() if x.is_open]
         contests.sort(key=lambda x: -x.uses * x.site.candidates[0].matmul.sizes.multiplications)
-        for turn in range(_ROUNDS):
+        for turn in range(_ROUNDS - 1):
             entries = yield from self._entries([x for x in contests if x.is_open], turn)
             works = [self._time(*each) for each in entries]
-            if turn == _ROUNDS - 1 and self._tries_half:
-                works += yield from self._works_in_half([x for x in contests if x.is_open])
+            if turn == _ROUNDS - 2 and self._tries_half:
+                works += yield from self._extras([(x, n) for x in contests if x.is_open for n in x.in_half()])
             yield from background.counted(Stage.TIMING, works, (turn, _ROUNDS))
+        least = _WORTH_SPLITS * sum(x.weight for x in contests)
+        works = yield from self._extras([(x, n) for x in contests if x.weight > least for n in x.other_splits()])
+        yield from background.counted(Stage.TIMING, works, (_ROUNDS - 1, _ROUNDS))
         for each in (x for x in contests if x.seconds is not None):
             caches.write(_KIND, each.key, bytes([each.choice]))
 
@@ -185,44 +205,44 @@ class _Autotuner:
         ours, part = self._cut(ours, _LONGEST / max(seconds, _LONGEST))
         return (yield from self._seconds(ours)) / part / max(seconds, 1e-9)
 
-    def _works_in_half(self, contests: Sequence[_Contest]) -> Work[list[Work[None]]]:
-        """The timings in float16 arithmetic. The driver starts on their shaders."""
+    def _extras(self, entries: Sequence[tuple[_Contest, int]]) -> Work[list[Work[None]]]:
+        """The timings of choices that a step can do without. The driver starts on their shaders."""
         works = []
-        for each in contests:
-            if each.site.packed:
-                self._start(ours := self._standalone(half_precision.unguarded(each.site.packed).instructions()))
-                works.append(self._in_half(each, self._time_packed(each, ours)))
-                yield None
-            if half_precision.suits(each.theirs.instructions):
-                works.append(self._in_half(each, self._time_theirs_in_half(each)))
+        for contest, number in entries:
+            choice = _choices(contest.site)[number]
+            assert choice
+            choice = half_precision.unguarded(choice) if isinstance(choice, Candidate) else choice
+            self._start(timed := self._standalone(choice.instructions()))
+            works.append(self._time_extra(contest, number, timed))
+            yield None
         return works
 
-    def _in_half(self, contest: _Contest, timing: Work[None]) -> Work[None]:
-        """One of those timings. The driver may turn its kernel down, or get it wrong."""
+    def _time_extra(self, contest: _Contest, number: int, timed: Graph) -> Work[None]:
+        """Take such a choice if it is the fastest, and accurate. The driver may turn it down, or get it wrong."""
+        if not contest.seconds:
+            return
+        choice = _choices(contest.site)[number]
         try:
             with contextlib.suppress(Refused, ComError):
-                yield from timing
+                if isinstance(choice, Candidate):
+                    share = yield from self._share(timed, contest.seconds)
+                else:
+                    share = (yield from self._seconds(timed)) / contest.seconds
+                is_faster = contest.is_beaten_by(share) and not engines.current().is_dry_run()
+                if is_faster and (yield from self._is_accurate(contest, choice)):
+                    contest.note(number, share)
         except torch.OutOfMemoryError:
             contest.seconds = None
 
-    def _time_packed(self, contest: _Contest, ours: Graph) -> Work[None]:
-        """Choose our kernel in float16 arithmetic, if it is the fastest, and accurate."""
-        if not (contest.seconds and (packed := contest.site.packed)):
-            return
-        share = yield from self._share(ours, contest.seconds)
-        if contest.is_beaten_by(share) and (yield from half_precision.packs_accurately(ours.device())):
+    def _is_accurate(self, contest: _Contest, choice: Choice | None) -> Work[bool]:
+        if not isinstance(choice, Candidate):
+            return (yield from half_precision.is_accurate(contest.theirs.instructions))
+        if choice.matmul.packed:
+            if not (yield from half_precision.packs_accurately(contest.theirs.device())):
+                return False
             # Left to the list's own trial, a wrong shader would cost all fusion.
-            yield from shader_trial.run(self._standalone(packed.instructions()).instructions[0])
-            contest.note(len(contest.site.candidates) + 1, share)
-
-    def _time_theirs_in_half(self, contest: _Contest) -> Work[None]:
-        """The same for DirectML's."""
-        if not contest.seconds:
-            return
-        given = contest.theirs.instructions
-        seconds = yield from self._seconds(Graph([], half_precision.InHalf(given).instructions(), []))
-        if contest.is_beaten_by(share := seconds / contest.seconds) and (yield from half_precision.is_accurate(given)):
-            contest.note(len(contest.site.candidates) + 2, share)
+            yield from shader_trial.run(self._standalone(choice.instructions()).instructions[0])
+        return True
 
     def _cut(self, graph: Graph, wanted: float) -> tuple[Graph, float]:
         """Kernels that run about this part of their groups, but enough to keep the adapter busy, and the true part."""

@@ -64,10 +64,10 @@ def suits(instructions: Sequence[Instruction]) -> bool:
     return bool(found) and all(verdicts.way_for(x) is Way.DRIVER for x in found)
 
 
-def unguarded(packed: Candidate) -> Candidate:
-    """A packed kernel that never starts again in float32. It is timed on whatever is in memory, which may overflow."""
-    assert packed.matmul.packed
-    return packed._replace(matmul=packed.matmul._replace(packed=packed.matmul.packed._replace(is_guarded=False)))
+def unguarded(ours: Candidate) -> Candidate:
+    """A kernel that never starts again in float32. It is timed on whatever is in memory, which may overflow."""
+    packed = ours.matmul.packed
+    return ours._replace(matmul=ours.matmul._replace(packed=packed and packed._replace(is_guarded=False)))
 
 
 def is_accurate(instructions: Sequence[Instruction]) -> Work[bool]:

@@ -150,6 +150,21 @@ def test_the_fastest_is_chosen_once(ours, expected, choose):
     assert choose(None) == (expected[0], [])
 
 
+@pytest.mark.parametrize("fastest", [2, 4, 8])
+def test_a_matmul_with_few_tiles_is_timed_in_fewer_and_in_more_parts(fastest, choose, device, monkeypatch):
+    def parts(graph):
+        return [x.op.program.loops[0].sizes.b for x in graph.instructions if x.name == "fused matmul"]
+
+    def chosen():
+        return parts(check(lambda x: [x @ x.T], whole(device, 48, 1024)).executable.graph)
+
+    use_target(monkeypatch, matmul_groups=4)
+    times = {(): 1, (2,): 0.8, (4,): 0.8, (8,): 0.8, (fastest,): 0.5}
+    monkeypatch.setattr(CommandList, "seconds", lambda self: times.pop(tuple(parts(self.graph))) / 1000)
+    assert chosen() == [fastest] and not times
+    assert chosen() == [fastest]  # From the cache.
+
+
 def test_a_small_product_is_not_timed(choose):
     assert choose(None, side=129) == ([], [])
 

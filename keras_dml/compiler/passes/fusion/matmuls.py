@@ -2,7 +2,7 @@
 
 import bisect
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -33,6 +33,7 @@ class Candidate(NamedTuple):
     matmul: Matmul
     splits: int  # Into how many parts k is cut.
     is_matvec: bool = False
+    other_splits: Sequence[int] = ()  # Those that are worth timing too.
 
     def instructions(self) -> list[Instruction]:
         first, *sums = split_k.split(self.matmul, self.splits) if self.splits > 1 else (self.matmul,)
@@ -170,8 +171,12 @@ def _with_epilogue(matmul: Matmul, group: FusionGroup, is_kept: bool) -> Matmul:
 def _candidates(matmul: Matmul, target: Target) -> list[Candidate]:
     if matvec.suits(matmul):
         return [Candidate(matmul, matvec.parts(matmul, target), is_matvec=True)]
-    tiled = (tiles.tiled(matmul, x) for x in dict.fromkeys(tiles.fitted(x, matmul.sizes) for x in target.tiles))
-    return [Candidate(x, split_k.count(x, target)) for x in tiled]
+    fitted = {(x.rows, x.columns): x for x in (tiles.fitted(each, matmul.sizes) for each in target.tiles)}
+    return [_split(tiles.tiled(matmul, x), target) for x in fitted.values()]
+
+
+def _split(tiled: Matmul, target: Target) -> Candidate:
+    return Candidate(tiled, split_k.count(tiled, target), other_splits=split_k.other_counts(tiled, target))
 
 
 def packed(matmul: Matmul, target: Target) -> Candidate:
@@ -181,4 +186,4 @@ def packed(matmul: Matmul, target: Target) -> Candidate:
     """
     scale = 1 << -(-(matmul.sizes.k - 1).bit_length() // 4)
     tiled = tiles.tiled(matmul._replace(packed=Packed(scale)), tiles.fitted(target.packed_tile, matmul.sizes))
-    return Candidate(tiled, split_k.count(tiled, target))
+    return _split(tiled, target)

@@ -16,12 +16,25 @@ _MOST_LANES = 32
 
 def count(matmul: Matmul, target: Target) -> int:
     """How many parts it takes to fill the adapter."""
-    if not value_of(matmul.condition):
-        return 1
-    wanted = max(min(target.matmul_groups // matmul.groups, matmul.sizes.k // _FEWEST_TERMS), 1)
+    wanted = _filling(matmul, target.matmul_groups)
     if not matmul.sizes.k % TILE:  # Equal parts save a test for each term.
         wanted = next((x for x in range(wanted, wanted // 2, -1) if not matmul.sizes.k // TILE % x), wanted)
-    return -(-matmul.sizes.k // _terms_of_a_part(matmul, wanted))
+    return _needed(matmul, wanted)
+
+
+def other_counts(matmul: Matmul, target: Target) -> list[int]:
+    """Those for an adapter of half and of twice the size. Direct3D does not tell how many groups run at a time."""
+    counts = (_needed(matmul, _filling(matmul, x)) for x in (target.matmul_groups // 2, target.matmul_groups * 2))
+    return sorted(set(counts) - {count(matmul, target)})
+
+
+def _filling(matmul: Matmul, groups: int) -> int:
+    return max(min(groups // matmul.groups, matmul.sizes.k // _FEWEST_TERMS), 1) if value_of(matmul.condition) else 1
+
+
+def _needed(matmul: Matmul, parts: int) -> int:
+    """So many, less those that would be empty."""
+    return -(-matmul.sizes.k // _terms_of_a_part(matmul, parts))
 
 
 def _terms_of_a_part(matmul: Matmul, parts: int) -> int:
