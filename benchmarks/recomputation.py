@@ -4,9 +4,11 @@
     python benchmarks/nvidia/run.py python benchmarks/recomputation.py --only resnet50 unet
 
 It needs the software adapter's Direct3D, whose memory can be limited. --dry skips the kernels, which leaves counts.
+All its models compile at once, and are then timed one at a time.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -64,6 +66,9 @@ def measure(name: str, is_dry: bool) -> dict[str, float]:
     model.fit(x[: 3 * batch], y[: 3 * batch], batch_size=batch, verbose=0)
     with keras_dml.profile() as profile:  # It waits for the fused list.
         model.fit(x[:batch], y[:batch], batch_size=batch, verbose=0)
+    print("ready", flush=True)
+    sys.stdin.readline()
+    model.fit(x[: 5 * batch], y[: 5 * batch], batch_size=batch, verbose=0)
     start = time.perf_counter()
     with keras_dml.track() as report:
         model.fit(x, y, batch_size=batch, verbose=0)
@@ -77,10 +82,10 @@ def measure(name: str, is_dry: bool) -> dict[str, float]:
     }
 
 
-def in_child(name: str, megabytes: int, is_dry: bool) -> dict[str, float]:
+def start_child(name: str, megabytes: int, is_dry: bool) -> subprocess.Popen:
     command = [sys.executable, __file__, "--child", "--only", name, *["--dry"] * is_dry]
     settings = os.environ | {"SOFTDML_MEMORY_MB": str(megabytes), "KERAS_DML_QUIET": "1"}
-    return json.loads(subprocess.run(command, env=settings, stdout=subprocess.PIPE, check=True).stdout)
+    return subprocess.Popen(command, env=settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def main() -> None:
@@ -93,8 +98,11 @@ def main() -> None:
     if options.child:
         return print(json.dumps(measure(options.only[0], options.dry)))
     table = [["Model", "MiB with room", "MiB", "Dispatches", "Bytes touched", "Work, estimated", "Time"]]
-    for name in options.only:
-        roomy, small = (in_child(name, each, options.dry) for each in (SPARE_MB, options.megabytes))
+    children = {x: [start_child(x, each, options.dry) for each in (SPARE_MB, options.megabytes)] for x in options.only}
+    for child in itertools.chain(*children.values()):
+        child.stdout.readline()
+    for name, pair in children.items():
+        roomy, small = (json.loads(child.communicate("\n")[0]) for child in pair)
         more = [f"{small[key] / roomy[key] - 1:+.0%}" for key in ("dispatches", "touched", "ms")]
         sizes = [f"{int(each['arena']) >> 20:,}" for each in (roomy, small)]
         table.append([name, *sizes, *more[:2], f"{small['extra']:+.0%}", "-" if options.dry else more[2]])

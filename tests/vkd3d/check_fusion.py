@@ -49,6 +49,6 @@ def test_our_products(number, tile, dtype, device):
 
 @pytest.mark.parametrize("vendor", ["amd", "intel"])
 def test_the_kernels_of_small_gpus(vendor, device, monkeypatch):
-    as_on(monkeypatch, vendor, cached_elements=64)
+    as_on(monkeypatch, vendor, cached_elements=64, threads=1024)
     given = whole(device, 2, 16, 40, 40), whole(device, 170, 157)
     assert (128, 128) in tiles(check(lambda x, a: [*for_small_gpus(x), a @ a.T], *given, choose=always(2)))

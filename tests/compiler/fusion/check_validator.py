@@ -73,7 +73,7 @@ def sample(device):
         attempt.finish(collect)
     self_test._probe(device, collect)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        as_on(monkeypatch, "intel", cached_elements=64)
+        as_on(monkeypatch, "intel", cached_elements=64, threads=1024)
         inputs = [torch.ones(2, 16, 40, 40).to(device), torch.ones(170, 157).to(device)]
         record(lambda given: [*for_small_gpus(given[0]), given[1] @ given[1].T], inputs, []).finish(collect)
     halves = [x.half() for x in inputs]
@@ -91,6 +91,7 @@ def test_the_sample_is_wide(sample):
     loops = [loop for loop in loops if isinstance(loop, Loop)]
     assert any(loop.term_stores for loop in loops)
     assert any(loop.row for loop in loops) and {loop.plan.adjacent for loop in loops if loop.plan} == {False, True}
+    assert {1, 2, 4, 8, 16} == {x for program in sample for x in program.strides[len(program.inputs) :]}
     assert any(program.loops[1:] for program in sample) and max(len(x.inputs + x.outputs) for x in sample) > 8
 
 
