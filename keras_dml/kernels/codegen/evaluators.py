@@ -1,5 +1,6 @@
 """Write a matmul's expressions for many rows, columns and slices, without repeating what those share."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
@@ -75,21 +76,28 @@ class Hoister(Evaluator):
 
     def _sum(self, index: Node, less: int, values: Values) -> Scalar | None:
         """An index less a number, as what is fixed plus what moves with the slice. It is None if it lacks either."""
-        parts = []
-        for atom, factor in indices.terms(index).items():
-            is_shifted = atom.op is Op.WITHIN
-            parts.append((atom.args[0] if is_shifted else atom, factor))
-            less += atom.params[0] * factor if is_shifted else 0
-        whole = indices.affine(parts, indices.min_value(index))
-        moving = [(x, factor) for x, factor in indices.terms(whole).items() if depends_on(x, "k")]
-        fixed = [x for x in indices.terms(whole).items() if x not in moving]
-        if not (moving and fixed):
+        if (found := _parted(index)) is None:
             return None
-        first, second = self([indices.affine(fixed, indices.min_value(whole)), indices.affine(moving)], values)
+        first, second = self(found[:2], values)
+        less += found[2]
         if less:  # It may wrap below zero, as `indices.within` does.
             first = super()._value(make(Op.WITHIN, (index,), (less, 0)), {index: first})
         self._known[first, second] = self._known.get((first, second)) or first + second
         return self._known[first, second]
+
+
+@functools.lru_cache(1 << 8)
+def _parted(index: Node) -> tuple[Node, Node, int] | None:
+    """An index as a fixed one, plus one that moves with the slice, less a number."""
+    parts, less = [], 0
+    for atom, factor in indices.terms(index).items():
+        is_shifted = atom.op is Op.WITHIN
+        parts.append((atom.args[0] if is_shifted else atom, factor))
+        less += atom.params[0] * factor if is_shifted else 0
+    whole = indices.affine(parts, indices.min_value(index))
+    moving = [(x, factor) for x, factor in indices.terms(whole).items() if depends_on(x, "k")]
+    fixed = [x for x in indices.terms(whole).items() if x not in moving]
+    return (indices.affine(fixed, indices.min_value(whole)), indices.affine(moving), less) if moving and fixed else None
 
 
 def _is_short_division(node: Node) -> bool:

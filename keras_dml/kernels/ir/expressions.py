@@ -84,7 +84,9 @@ def rewrite(roots: Sequence[Node], change: Callable[[Node, tuple[Node, ...]], No
 
 def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
     changes = {old: new for old, new in replacements.items() if old is not new and old.op is not Op.AFFINE}
-    return rewrite([root], lambda node, _: changes.get(node))[0] if changes else root
+    if not any(old.variables <= root.variables for old in changes):
+        return root
+    return rewrite([root], lambda node, _: changes.get(node))[0]
 
 
 def _with_args(node: Node, args: tuple[Node, ...]) -> Node:

@@ -13,6 +13,7 @@ from keras_dml.kernels.ir.nodes import Node, Op, make
 Terms = dict[Node, int]
 
 
+@functools.lru_cache(1 << 10)
 def number(value: int) -> Node:
     return make(Op.AFFINE, (), (value,), max_value=value)
 

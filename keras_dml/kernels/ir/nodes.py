@@ -106,7 +106,7 @@ class ReductionPlan(NamedTuple):
 class Node:
     """A float32, or a 32-bit integer: bool and bytes are held as that, and float16 as a float32 that is exactly one."""
 
-    __slots__ = ("__weakref__", "args", "is_float", "max_value", "op", "params", "serial", "source")
+    __slots__ = ("__weakref__", "args", "is_float", "max_value", "op", "params", "serial", "source", "variables")
 
     def __init__(
         self,
@@ -124,6 +124,9 @@ class Node:
         self.is_float = is_float
         self.max_value = max_value  # An index's. It is -1 for any other node.
         self.serial = next(_serials)
+        self.variables: frozenset[object] = frozenset([source]) if op is Op.VARIABLE else _NONE  # Their names.
+        for x in args:
+            self.variables = x.variables if x.variables >= self.variables else x.variables | self.variables
 
     @property
     def buffer(self) -> Buffer:
@@ -143,6 +146,7 @@ class Node:
         return make, (self.op, self.args, self.params, self.source, self.is_float, self.max_value)
 
 
+_NONE: frozenset[object] = frozenset()
 _serials = itertools.count()
 _made: weak.ValueDictionary[tuple, Node] = weak.ValueDictionary()
 
@@ -182,7 +186,7 @@ def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
 
 def depends_on(node: Node, name: str) -> bool:
     """Whether an expression has the variable of this name."""
-    return any(x.op is Op.VARIABLE and x.source == name for x in walk([node]))
+    return name in node.variables
 
 
 def loads(nodes: Iterable[Node]) -> list[Node]:

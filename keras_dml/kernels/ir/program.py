@@ -73,10 +73,11 @@ def periods(nodes: Iterable[Node]) -> dict[Node, int]:
 
 def pieces_fetched(operand: Node, along: Node, variables: Sequence[Node]) -> float:
     """How many pieces of memory neighbouring threads fetch, for each thread, if they differ along this variable."""
-    places = [x.args[0] for x in loads(walk([operand]))]
     count = min(TILE, along.max_value + 1)
     middle = {x: indices.number(x.max_value // 2 // TILE * TILE) for x in variables}
-    points = ({**middle, along: indices.affine([(middle[along], 1)], step)} for step in range(count))
+    start = middle.pop(along).max_value
+    places = [expressions.substitute(x.args[0], middle) for x in loads(walk([operand]))]
+    points = ({along: indices.number(start + step)} for step in range(count))
     return len({expressions.substitute(x, at).max_value // SECTOR for at in points for x in places}) / count
 
 
