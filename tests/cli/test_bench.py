@@ -249,7 +249,7 @@ def test_the_published_models_keep_their_size(name, parameters):
         full, small = (models.build(name, models.SIZES[size]) for size in ("full", "small"))
         assert small.model(small.x[:2]).shape[:-1] == small.y[:2].shape
     assert full.model.count_params() == parameters
-    assert len(full.x) == len(full.y) == 10 * full.batch
+    assert len(full.x) == len(full.y) == 30 * full.batch
     assert list(map(type, small.model.layers)) == list(map(type, full.model.layers))
 
 
@@ -264,7 +264,7 @@ def test_a_real_model_keeps_its_size_and_runs_small(name, parameters):
         if not full.model.built:
             full.model(full.x[:1])
     assert full.model.count_params() == parameters
-    assert len(full.x) == 10 * full.batch
+    assert len(full.x) == 30 * full.batch
     small = models.build(name, models.SIZES["small"])
     assert math.isfinite(models.LOOPS[name](small.first(1)))
     assert list(map(type, small.model._flatten_layers())) == list(map(type, full.model._flatten_layers()))
