@@ -34,15 +34,15 @@ class Side:
         self.length = (tile.rows, tile.columns)[axis]
         self._lanes = tile.across if axis else THREADS // tile.across
         self.count = self.length // self._lanes
-        self.type, self._pair = (HALF, 2) if matmul.packed else (FLOAT, 1)
-        self.row = (self.length + _RUN) * self._pair  # Spare words spread the banks.
+        self.type, self.in_a_word = (HALF, 2) if matmul.packed else (FLOAT, 1)
+        self.row = (self.length + _RUN) * self.in_a_word  # Spare words spread the banks.
         self._run = min(self.count, _RUN)
         # Neighbours share a row or a column two by two, so that a wave reads fewer words.
         self._lane = thread // 2 % tile.across if axis else thread // (2 * tile.across) * 2 + thread % 2
         self.width = matmul.width if axis else 1
         self._together = matmul.width if axis else self._run  # The neighbouring places that a thread has.
         self._size = Size(matmul.sizes[1 + axis] // self.width, "side", axis)
-        self._memory = shader.shared(self.type, tile.depth // self._pair * self.row)
+        self._memory = shader.shared(self.type, tile.depth // self.in_a_word * self.row)
         self._variables, operands = vectorize.fetched(matmul, axis)
         self._operands = vectors.with_vector_loads(operands, writer.lengths)
         along = 1 + matmul.fetches[axis].is_along_terms
@@ -64,7 +64,7 @@ class Side:
         """A thread takes several terms of one place."""
         across = self.length // self._wide
         place, first = self._thread % across, self._thread // across
-        if self._pair > 1 and len(turns) > 1:  # It then stores whole words.
+        if self.in_a_word > 1 and len(turns) > 1:  # It then stores whole words.
             return [(place, first * len(turns) + each) for each in turns], (0, 1)
         return [(place, first + THREADS // across * each) for each in turns], (0, THREADS // across)
 
@@ -81,10 +81,10 @@ class Side:
     def _slots_of(self, place: Place, depth: Place) -> list[Place]:
         offsets = itertools.product(range(self._deep), range(self._wide))
         spots = ((depth * self._deep + down, self._slot(place * self._wide + x)) for down, x in offsets)
-        return [self._start(term) + word * self._pair for term, word in spots]
+        return [self._start(term) + word * self.in_a_word for term, word in spots]
 
     def _start(self, term: Place) -> Place:
-        return term // 2 * self.row + term % 2 if self._pair > 1 else term * self.row
+        return term // 2 * self.row + term % 2 if self.in_a_word > 1 else term * self.row
 
     def _part_terms(self) -> None:
         """Makes k count the slices, and d the terms of one. Most of what is worked out from k then has only one."""
@@ -140,11 +140,11 @@ class Side:
 
     def start(self, depth: Scalar) -> Scalar:
         """The slot of this thread's first factor for a term."""
-        return self._start(depth) + self._lane * (self._run * self._pair)
+        return self._start(depth) + self._lane * (self._run * self.in_a_word)
 
     def factors(self, first: Scalar) -> list[Scalar]:
         run = self._run
-        slots = (first + (each // run * self._lanes * run + each % run) * self._pair for each in range(self.count))
+        slots = (first + (each // run * self._lanes * run + each % run) * self.in_a_word for each in range(self.count))
         return [self._shader.read(self._memory, slot) for slot in slots]
 
     def place(self, number: Scalar) -> Scalar:
@@ -200,7 +200,7 @@ class Slices:
             found = self.add_term((left + 1, right + 1), found) if in_a_word > 1 else found
             return [left + self.sides[0].row, right + self.sides[1].row, *found]
 
-        in_a_word = 1 + (self.sides[0].type == HALF)
+        in_a_word = self.sides[0].in_a_word
         # A driver that knew the number of turns would unroll them, load all their factors first, and spill.
         starts = self.starts(self._shader.thread().constant(0))
         return self._shader.repeat(Size(self._tile.depth // in_a_word, "depth"), add, [*starts, *totals])[2:]

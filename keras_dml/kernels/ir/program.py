@@ -56,6 +56,11 @@ class Store(NamedTuple):
         return cast(int, self.target)
 
 
+def power_of_two(at_most: int) -> int:
+    """The largest one up to a number, or 1. A reduction's lanes are one."""
+    return 1 << max(at_most, 1).bit_length() - 1
+
+
 def nodes_of(stores: Iterable[Store]) -> list[Node]:
     return walk(node for store in stores for node in (store.address, store.value))
 

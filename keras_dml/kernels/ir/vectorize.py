@@ -21,6 +21,7 @@ from keras_dml.kernels.ir.program import (
     Program,
     Store,
     accumulator,
+    nodes_of,
     pieces_fetched,
 )
 
@@ -46,7 +47,7 @@ def vectorize(program: Program, sizes: Sequence[int], threads: int) -> Program:
     dtypes = (*program.inputs, *program.outputs)
     views = tuple(_View(x, max(min(size & -size, 16) // 4, 1)) for x, size in zip(dtypes, sizes, strict=True))
     loops = [_matmul(x, views) if isinstance(x, Matmul) else _loop(x, views, threads) for x in program.loops]
-    words = {view for view, x in enumerate(dtypes) if _are_words(view, x, loops)}
+    words = {view for view, x in enumerate(dtypes) if _are_words(view, x, [loop.stores for loop in loops])}
     loops = [x._replace(stores=_in_words(x.stores, views, words)) for x in loops]
     outputs = tuple(torch.int32 if view in words else x for view, x in enumerate(program.outputs, len(program.inputs)))
     roots = [node for x in loops if isinstance(x, Matmul) for axis in (0, 1) for node in fetched(x, axis)[1]]
@@ -107,9 +108,9 @@ def _widened(stores: Sequence[Store], variable: Node, width: int) -> tuple[Store
     return tuple(found)
 
 
-def _are_words(view: int, dtype: torch.dtype, loops: Iterable[Loop | Matmul]) -> bool:
-    """Whether all the stores to a narrow view fill words."""
-    found = [vectors.in_words(view, (x for x in loop.stores if x.view == view), dtype) for loop in loops]
+def _are_words(view: int, dtype: torch.dtype, loops: Iterable[Sequence[Store]]) -> bool:
+    """Whether all these loops' stores to a narrow view fill words."""
+    found = [vectors.in_words(view, (x for x in stores if x.view == view), dtype) for stores in loops]
     return None not in found and any(found)
 
 
@@ -125,7 +126,7 @@ def _lengths(
 ) -> dict[int, int]:
     """The words in a vector of each view, for these expressions and these loops' stores."""
     loaded = collections.defaultdict(list)
-    for load in loads(walk([*roots, *(node for stores in loops for x in stores for node in x[1:])])):
+    for load in loads([*walk(roots), *nodes_of(x for stores in loops for x in stores)]):
         loaded[load.view].append(load.args[0])
     lengths = {}
     for view, (dtype, longest) in enumerate(views):
@@ -137,7 +138,7 @@ def _lengths(
 
 def _cost(roots: Sequence[Node], stores: Sequence[Store], views: Sequence[_View], along: str) -> float:
     """About how many instructions a thread takes, if its neighbours differ in one variable."""
-    words = {x.view for x in stores if _are_words(x.view, views[x.view].dtype, [Loop(0, tuple(stores))])}
+    words = {x.view for x in stores if _are_words(x.view, views[x.view].dtype, [stores])}
     stores = _in_words(stores, views, words)
     lengths = {view: count for view, count in _lengths(roots, [stores], views, words).items() if count > 1}
     stores = vectors.with_vector_stores(stores, lengths)

@@ -18,6 +18,7 @@ from keras_dml.kernels.ir.program import (
     Matmul,
     Store,
     pieces_fetched,
+    power_of_two,
     reach,
 )
 from keras_dml.operands import Role
@@ -50,7 +51,7 @@ def streams_weights(size: int, loaded: Sequence[Node]) -> bool:
 def plan(size: int, terms: int, adjacent: bool, together: int = 1) -> ReductionPlan:
     """Many lanes, with many loads on their way. Each word is read once, so a thread waits for every load."""
     extent = terms // together
-    wanted = 1 << max((extent if adjacent else terms) // _FEWEST_TERMS, 1).bit_length() - 1
+    wanted = power_of_two((extent if adjacent else terms) // _FEWEST_TERMS)
     if adjacent:
         return ReductionPlan(extent, min(max(wanted, SECTOR), THREADS), adjacent=True, is_streaming=True)
     side = SECTOR if size <= _NARROW else 2 * SECTOR  # So many neighbours read neighbouring words.

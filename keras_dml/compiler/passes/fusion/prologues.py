@@ -8,7 +8,7 @@ import collections
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import grouping, matvec
 from keras_dml.kernels.ir import expressions, indices
-from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, walk
+from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, depends_on
 from keras_dml.kernels.ir.program import MAX_TOTALS, FusionGroup, Store
 from keras_dml.operands import Buffer, Role
 from keras_dml.primitives.lowering import FEW_TERMS
@@ -54,7 +54,7 @@ def _is_small(loop: FusionGroup) -> bool:
 
 
 def _varies(node: Node) -> bool:
-    return any(x.op is Op.VARIABLE and x.source == "j" for x in walk([node]))
+    return depends_on(node, "j")
 
 
 def _with_prologue(user: Instruction, prologue: FusionGroup) -> FusionGroup | None:

@@ -10,7 +10,7 @@ from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import expressions, indices
 from keras_dml.kernels.ir.expressions import apply, literal
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, loads, reductions, scalars, walk
-from keras_dml.kernels.ir.program import MAX_TOTALS, THREADS, Store, reach
+from keras_dml.kernels.ir.program import MAX_TOTALS, THREADS, Store, power_of_two, reach
 from keras_dml.operands import Buffer
 from keras_dml.primitives.lowering import load
 
@@ -90,17 +90,13 @@ def _planned(reduction: Node, size: int, stored_first: Callable[[Node, int], Buf
     return apply(Op.ADD, within, apply(Op.MUL, between, length))
 
 
-def _power_of_two(at_most: int) -> int:
-    return 1 << max(at_most, 1).bit_length() - 1
-
-
 def _plan(size: int, extent: int, adjacent: bool, threads: int) -> ReductionPlan:
     """The lanes for a reduction. A short one waits for its loads, and takes more. A long one wants whole lines."""
     is_short = size * extent <= threads * _FEWEST
-    most = THREADS if adjacent else THREADS // min(_power_of_two(2 * size - 1), 8 if is_short else 32)
+    most = THREADS if adjacent else THREADS // min(power_of_two(2 * size - 1), 8 if is_short else 32)
     if not adjacent and size >= threads:
         most = 1
-    wanted = _power_of_two(extent * (1 + is_short) // _FEWEST)
+    wanted = power_of_two(extent * (1 + is_short) // _FEWEST)
     return ReductionPlan(extent, min(most, max(wanted, 8 if adjacent else 1)), adjacent)
 
 

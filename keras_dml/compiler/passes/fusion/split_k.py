@@ -6,7 +6,7 @@ from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.expressions import inside, only_if, reduce, substitute, value_of
 from keras_dml.kernels.ir.nodes import Node, Op, ReductionPlan
-from keras_dml.kernels.ir.program import ACCUMULATOR, TILE, FusionGroup, Matmul, Store
+from keras_dml.kernels.ir.program import ACCUMULATOR, TILE, FusionGroup, Matmul, Store, power_of_two
 from keras_dml.primitives.lowering import ZERO, load
 
 _FEWEST_TERMS = 128
@@ -58,7 +58,7 @@ def split(matmul: Matmul, parts: int) -> tuple[Matmul, FusionGroup]:
     i = indices.variable("i", size)
     given: dict[Node, Node] = dict(zip(old.variables, indices.coordinates(i, old[:3]), strict=False))
     part = load(partial, indices.affine([(indices.variable("j", parts), size), (i, 1)]))
-    lanes = min(1 << max(parts // _OF_A_LANE, 1).bit_length() - 1, _MOST_LANES)
+    lanes = min(power_of_two(parts // _OF_A_LANE), _MOST_LANES)
     given[ACCUMULATOR] = reduce(Op.ADD, part, ReductionPlan(parts, lanes))
     stores = (Store(x.target, substitute(x.address, given), substitute(x.value, given)) for x in matmul.stores)
     return first, FusionGroup(size, stores)
