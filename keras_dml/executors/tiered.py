@@ -140,7 +140,7 @@ class SteppingDown:
         if failed:
             self._step_down(failed)
         if self._replays > 1:  # The first has waited long enough.
-            background.advance([state.job for state in self._states])
+            background.advance([state.job for state in self._states], self._device)
         return outputs
 
     def _step_down(self, failed: dict[_TierState, str]) -> None:

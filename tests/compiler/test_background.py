@@ -88,6 +88,21 @@ def test_a_ctrl_c_in_a_turn_loses_only_time(device, driver, monkeypatch):
     assert until_fused(trainer)
 
 
+def test_the_wait_for_a_long_step_does_not_use_up_a_turn(device, monkeypatch):
+    def timings():
+        while True:
+            done.append(trainer.weights[0].sum().item())
+            yield None
+
+    trainer, done = Trainer(device, width=512).record(2048, tiered.compile), []
+    [trainer(2048).item() for _ in range(3)]
+    background._jobs.clear()
+    monkeypatch.setattr(background, "_gaps", collections.deque([0.0]))  # So each turn is the shortest.
+    job = background.Job(timings)
+    trainer(2048)
+    assert len(done) > 1 and not job.error
+
+
 def test_a_job_ends_with_its_recording(device):
     trainer = Trainer(device).record(executor=tiered.compile)
     [trainer() for _ in range(3)]
