@@ -213,6 +213,9 @@ DATA = {
     "attribute of a frozenset": with_attribute(subclass(frozenset)),
     "attribute of a named tuple": with_attribute(subclass(collections.namedtuple("Pair", "a b"), 1, 2)),
     "attribute of an OrderedDict": with_attribute(collections.OrderedDict),
+    "first attribute of an OrderedDict": changing(
+        collections.OrderedDict, lambda held: getattr(held, "scale", 1.0), lambda held: setattr(held, "scale", 3.0)
+    ),
     "attribute of a tensor": with_attribute(lambda: ops.ones(2)),
     "attribute of an array": with_attribute(lambda: np.ones(2).view(type("Own", (np.ndarray,), {}))),
     "attribute of a partial": with_attribute(lambda: functools.partial(abs)),

@@ -36,7 +36,7 @@ class Baseline:
         self._objects: list[Any] = []
         self._views: list[Collection[Any]] = []  # Of what the collector leaves out, such as keys that are strings.
         self._values: list[Collection[Any]] = []  # Of the dictionaries that are watched only in part.
-        self._empty: list[Collection[Any]] = []  # Most of a model's dictionaries are, and need only stay so.
+        self._empty: list[Collection[Any]] = []  # Most of a model's collections are, and need only stay so.
         self._is_watched: list[bool] = []
         self._namespaces: list[dict[str, Any]] = []
         self._names: list[str] = []
@@ -54,16 +54,15 @@ class Baseline:
             self._objects += value, _BOUNDARY
 
     def add_empty(self, collection: Collection[Any]) -> None:
-        if type(collection) is dict:
-            self.add_dict(collection, ())
-        else:
-            self.add(collection)
+        """Watch a built-in collection that has neither items nor attributes."""
+        if self._is_new(collection):
+            self._empty += [collection, vars(collection)] if hasattr(collection, "__dict__") else [collection]
 
     def add_dict(self, mapping: dict[Any, Any], skipped: Collection[str]) -> None:
+        if type(mapping) is dict and not (mapping or skipped):
+            return self.add_empty(mapping)
         if not self._is_new(mapping, frozenset(skipped)):
             return
-        if type(mapping) is dict and not (mapping or skipped):
-            return self._empty.append(mapping)
         self._views.append(dict.keys(mapping))
         if skipped:
             self._values.append(dict.values(mapping))
@@ -104,10 +103,12 @@ class Baseline:
         return [*map(TENSOR_STATE, self._tensors), *[measure() for measure in self._measures]]
 
     def holds(self, same: Callable[[Any, Any], bool] | None = None) -> bool:
-        """Whether nothing has changed. `same` is a looser test than identity, of a new reference and the old one."""
+        """Whether nothing has changed. `same` may pass a new reference in place of the old one."""
         references = self._read_references()
-        if _addresses(references) != self._addresses and not (
-            same and len(references) == len(self._references) and all(map(same, references, self._references))
-        ):
-            return False
+        if _addresses(references) != self._addresses:
+            if not same or len(references) != len(self._references):
+                return False
+            changed = itertools.compress(itertools.count(), map(operator.is_not, references, self._references))
+            if not all(same(references[at], self._references[at]) for at in changed):
+                return False
         return not any(self._empty) and self._read_figures() == self._figures

@@ -1,7 +1,6 @@
 """A breadth-first walk over Python's objects, which leaves a description that can be compared."""
 
 import collections
-import gc
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -71,7 +70,7 @@ class ObjectWalk:
         is_first = key not in self._seen
         if is_first:
             self._seen[key] = value
-            if type(value) in _BUILT_IN and not value and not gc.get_referents(value):  # A layer has some twenty.
+            if type(value) in _BUILT_IN and not (value or getattr(value, "__dict__", None)):  # A layer has twenty.
                 self._baseline.add_empty(value)
                 self._used.add(key)
                 self._tokens[key] = len(self._seen), type(value)
