@@ -8,6 +8,7 @@ from keras_dml.kernels.ir import indices
 from keras_dml.kernels.ir.nodes import REDUCTIONS, Node, Op, ReductionPlan, Source, make, walk
 
 _TO_INTEGER = {Op.EQ, Op.GT, Op.GE, Op.LT, Op.LE, Op.ISNAN, Op.ISINF, Op.SIGNBIT, Op.TO_INTEGER, Op.HALVES_TO_WORD}
+IN_HALF = {Op.ROUND_TO_HALF, Op.OVERFLOWING}  # float16 can hold their results.
 _TO_FLOAT = {Op.TO_FLOAT, Op.HALF_OF}
 _REDUCING = {combine: op for op, combine in REDUCTIONS.items()}
 
@@ -36,6 +37,8 @@ def apply(op: Op, *args: Node) -> Node:
         return args[1] if chosen else args[2]
     if op is Op.ADD and args[1].op is Op.PRODUCT:
         return apply(Op.MULTIPLY_ADD, *args[1].args, args[0])
+    if op in IN_HALF and args[0].op in IN_HALF:  # Our own rounding overflows to infinity already.
+        return args[0]
     if op is Op.MUL and 1 in map(value_of, args):
         return args[value_of(args[0]) == 1]
     return make(op, args, is_float=op in _TO_FLOAT or (args[-1].is_float and op not in _TO_INTEGER))

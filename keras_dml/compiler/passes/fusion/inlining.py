@@ -4,6 +4,8 @@ import collections
 import functools
 from collections.abc import Generator
 
+import torch
+
 from keras_dml import layout
 from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.compiler.passes.fusion import access, grouping, literals, reductions, versions
@@ -55,6 +57,16 @@ def _without_dead_stores(graph: Graph) -> Graph:
     return graph._replace(instructions=kept[::-1])
 
 
+def _has_any_layout(version: BufferVersion) -> bool:
+    return all(use.is_fused for use in version.uses) and len(version.uses) <= _MAX_USES
+
+
+def _stored_dtype(version: BufferVersion) -> torch.dtype:
+    """What has only been widened from float16 is stored as that, if no operator of DirectML's needs it."""
+    is_half = version.value and version.value.op in expressions.IN_HALF and _has_any_layout(version)
+    return torch.float16 if is_half else version.buffer.dtype
+
+
 class _Inliner:
     """Takes a graph's instructions in order, and gives the stores that it decides on to its `groups`."""
 
@@ -64,6 +76,7 @@ class _Inliner:
         self._at = 0
         self._depending: dict[Buffer, list[BufferVersion]] = collections.defaultdict(list)
         self._needed_until: dict[Buffer, int] = collections.defaultdict(int)
+        self._from_matmuls: set[BufferVersion] = set()  # Their results, and what follows by single uses.
         self._known = functools.cache(literals.on_host)
 
     def run(self, at: int, definition: Definition) -> None:
@@ -72,6 +85,9 @@ class _Inliner:
         for version in writes.values():
             if version.previous and not version.is_free:
                 version.buffer = version.previous.buffer
+        is_matmul = lowering is None and instruction.primitive and instruction.primitive.matmul
+        if is_matmul or any(x in self._from_matmuls and len(x.uses) == 1 for x in reads.values()):
+            self._from_matmuls.update(writes.values())
         if lowering is None:
             for version in writes.values():
                 self._before_writing(version.buffer)
@@ -170,12 +186,14 @@ class _Inliner:
             return terms > FEW_TERMS or sum(visits) > 1.5 or any(use.reduces for use in uses)
         if max(visits, default=0) > 2 and sum(x.max_value < 0 for x in nodes) > _MAX_BROADCAST:
             return True
-        own = max(size * version.buffer.dtype.itemsize, _SMALL)
+        large = access.large_loads(nodes, self._target)
+        if version in self._from_matmuls and nodes[-1].op is Op.ROUND_TO_HALF and len(large) == 1 and sum(visits) > 1.5:
+            return True  # An epilogue stores it in place of the matmul's own result, and no use has to round again.
+        own = max(size * _stored_dtype(version).itemsize, _SMALL)
         times = sum(visits)
         loaded = sum(min(reach(x), size) * x.buffer.dtype.itemsize for x in loads(nodes))
         if (times - 1) * loaded > 1.05 * (times + 1) * own or loaded > max(17 * size, 4 * _SMALL):
             return True
-        large = access.large_loads(nodes, self._target)
         is_scattered = any(map(access.is_strided, large)) and not access.better_axis(large, size)
         if is_scattered and (times > 1 or any(use.reduces for use in uses)):
             return True
@@ -186,13 +204,13 @@ class _Inliner:
         """Store a version. What only fused kernels use is stored in its operands' order, so transposes cancel."""
         if version.is_stored or not (value := version.value):
             return
-        version.buffer = version.buffer.temporary()
+        version.buffer = version.buffer.temporary(dtype=_stored_dtype(version))
         version.value = None
         version.is_stored = True
         self._needed_until[version.buffer] = version.last_use
         i = indices.variable("i", version.size)
-        is_free = all(use.is_fused for use in version.uses) and len(version.uses) <= _MAX_USES
-        if is_free and (axis := access.better_axis(access.large_loads(walk([value]), self._target), version.size)):
+        large = access.large_loads(walk([value]), self._target)
+        if _has_any_layout(version) and (axis := access.better_axis(large, version.size)):
             value = expressions.substitute(value, {i: indices.transposed(i, *axis)})
             version.value = load(version.buffer, indices.transposed(i, *axis[::-1]))
         self._add(version.size, Store(version.buffer, i, value))

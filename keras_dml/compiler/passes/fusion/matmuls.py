@@ -12,7 +12,7 @@ from keras_dml.compiler.passes.fusion import binding, lowerings, matvec, split_k
 from keras_dml.compiler.passes.simplify import eliminate_dead_code
 from keras_dml.engines.base import Target
 from keras_dml.kernels.ir import indices
-from keras_dml.kernels.ir.expressions import substitute
+from keras_dml.kernels.ir.expressions import apply, substitute
 from keras_dml.kernels.ir.nodes import Node, Op, loads, walk
 from keras_dml.kernels.ir.program import FusionGroup, Matmul, Packed, Store
 from keras_dml.operands import Buffer, Operand, Role
@@ -88,13 +88,13 @@ def select(graph: Graph, choose: Choose) -> Graph:
             if group := uses.epilogue(each.writes[0], at):
                 matmul = _with_epilogue(matmul, group[1], uses.is_shared(each.writes[0].buffer))
                 theirs.append(group[0])
-            if matmul.taps > 1:
-                matmul = matmul._replace(left=uses.from_weights(matmul.left, at))
+            left, casts = uses.from_weights(matmul.left, at) if matmul.taps > 1 else (matmul.left, [])
+            matmul = matmul._replace(left=left)
             is_half = each.writes[0].dtype is torch.float16 and not (needs_shader(each) or matvec.suits(matmul))
             site = MatmulSite(theirs, _candidates(matmul, target), packed(matmul, target) if is_half else None)
             if chosen := choose(site):
                 absorbed.update(theirs)
-                kept += chosen.instructions()
+                kept += *casts, *chosen.instructions()
                 continue
         if each not in absorbed:
             kept.append(each)
@@ -125,8 +125,9 @@ class _Uses:
         """Whether nothing writes to a buffer after one instruction, and up to another."""
         return bisect.bisect(self._writes[x], start) == bisect.bisect(self._writes[x], end)
 
-    def from_weights(self, operand: Node, at: int) -> Node:
-        """An operand that loads the weights themselves, in place of a copy that has DirectML's order."""
+    def from_weights(self, operand: Node, at: int) -> tuple[Node, list[Instruction]]:
+        """An operand that loads weights in their own order and not DirectML's, with any loops that make them float16."""
+        casts = []
         for each in loads(walk([operand])):
             made, *others = self._writes[each.buffer] or [at]
             if others or made >= at or not isinstance(group := self._instructions[made].op, FusionGroup):
@@ -136,9 +137,16 @@ class _Uses:
             is_copy = not rest and copy.address is i and group.size == each.buffer.size
             source = copy.value.args[0] if copy.value.op is Op.ROUND_TO_HALF else copy.value
             is_weight = loads(walk([source])) == [source] and source.buffer.role is Role.STATE
+            is_weight = is_weight and (source is copy.value or source.buffer.size == group.size)
             if is_copy and is_weight and self._is_unchanged(source.buffer, made - 1, at):
-                operand = substitute(operand, {each: substitute(copy.value, {i: each.args[0]})})
-        return operand
+                if source is not copy.value:
+                    halves = source.buffer.temporary(dtype=torch.float16)
+                    own = indices.variable("i", halves.size)
+                    cast = Store(halves, own, apply(Op.ROUND_TO_HALF, load(source.buffer, own)))
+                    casts.append(Instruction.of(FusionGroup(halves.size, [cast])))
+                    source = load(halves, source.args[0])
+                operand = substitute(operand, {each: substitute(source, {i: each.args[0]})})
+        return operand, casts
 
     def is_shared(self, x: Buffer) -> bool:
         """Whether a result has more than one use."""
