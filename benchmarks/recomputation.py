@@ -4,7 +4,7 @@
     python benchmarks/nvidia/run.py python benchmarks/recomputation.py --only resnet50 unet
 
 It needs the software adapter's Direct3D, whose memory can be limited. --dry skips the kernels, which leaves counts.
-All its models compile at once, and are then timed one at a time.
+Without it, all the models compile at once, in two processes each, and are then timed one at a time.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,25 @@ def start_child(name: str, megabytes: int, is_dry: bool) -> subprocess.Popen:
     return subprocess.Popen(command, env=settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
+def result_of(child: subprocess.Popen) -> dict[str, float]:
+    answer = child.communicate("\n")[0]
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, child.args)
+    return json.loads(answer)
+
+
+def rows(names: list[str], megabytes: int, is_dry: bool) -> Iterator[list[str]]:
+    """The table's rows for some models, which compile at once."""
+    children = {x: [start_child(x, each, is_dry) for each in (SPARE_MB, megabytes)] for x in names}
+    for child in itertools.chain(*children.values()):
+        child.stdout.readline()
+    for name, pair in children.items():
+        roomy, small = map(result_of, pair)
+        more = [f"{small[key] / roomy[key] - 1:+.0%}" for key in ("dispatches", "touched", "ms")]
+        sizes = [f"{int(each['arena']) >> 20:,}" for each in (roomy, small)]
+        yield [name, *sizes, *more[:2], f"{small['extra']:+.0%}", "-" if is_dry else more[2]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=[*APPLICATIONS, "unet"], default=[*APPLICATIONS, "unet"])
@@ -98,14 +118,8 @@ def main() -> None:
     if options.child:
         return print(json.dumps(measure(options.only[0], options.dry)))
     table = [["Model", "MiB with room", "MiB", "Dispatches", "Bytes touched", "Work, estimated", "Time"]]
-    children = {x: [start_child(x, each, options.dry) for each in (SPARE_MB, options.megabytes)] for x in options.only}
-    for child in itertools.chain(*children.values()):
-        child.stdout.readline()
-    for name, pair in children.items():
-        roomy, small = (json.loads(child.communicate("\n")[0]) for child in pair)
-        more = [f"{small[key] / roomy[key] - 1:+.0%}" for key in ("dispatches", "touched", "ms")]
-        sizes = [f"{int(each['arena']) >> 20:,}" for each in (roomy, small)]
-        table.append([name, *sizes, *more[:2], f"{small['extra']:+.0%}", "-" if options.dry else more[2]])
+    for names in [[x] for x in options.only] if options.dry else [options.only]:
+        table += rows(names, options.megabytes, options.dry)
     print("\n".join(aligned(table, 1)))
 
 

@@ -25,7 +25,7 @@ from keras_dml.kernels.ir.program import MAX_GROUPS, FusedKernel, Program
 from keras_dml.runtime import queues
 
 _KIND = "choices"
-_ROUNDS = 4  # Three tiles, and then other splits.
+_TILES = 3  # Each has a round. One more is for other splits.
 _MANY = 1 << 25  # Fewer multiplications are not worth timing.
 # As shares of DirectML's time.
 _MARGIN = 0.95
@@ -151,15 +151,15 @@ class _Autotuner:
     def run(self) -> Work[None]:
         contests = [x for x in self._contests.values() if x.is_open]
         contests.sort(key=lambda x: -x.uses * x.site.candidates[0].matmul.sizes.multiplications)
-        for turn in range(_ROUNDS - 1):
+        for turn in range(_TILES):
             entries = yield from self._entries([x for x in contests if x.is_open], turn)
             works = [self._time(*each) for each in entries]
-            if turn == _ROUNDS - 2 and self._tries_half:
+            if turn + 1 == _TILES and self._tries_half:
                 works += yield from self._extras([(x, n) for x in contests if x.is_open for n in x.in_half()])
-            yield from background.counted(Stage.TIMING, works, (turn, _ROUNDS))
+            yield from background.counted(Stage.TIMING, works, (turn, _TILES + 1))
         least = _WORTH_SPLITS * sum(x.weight for x in contests)
         works = yield from self._extras([(x, n) for x in contests if x.weight > least for n in x.other_splits()])
-        yield from background.counted(Stage.TIMING, works, (_ROUNDS - 1, _ROUNDS))
+        yield from background.counted(Stage.TIMING, works, (_TILES, _TILES + 1))
         for each in (x for x in contests if x.seconds is not None):
             caches.write(_KIND, each.key, bytes([each.choice]))
 

@@ -25,6 +25,7 @@ from keras_dml.operands import Buffer
 
 _FIELDS = {torch.float16: Op.HALF_OF, torch.int8: Op.SIGNED_BYTE_OF}
 _MAX_APART = 1 << 14
+_MAX_TURNS = 4
 _MAX_UNROLL = 8  # In elements.
 _MAX_UNROLLED_NODES = 240
 
@@ -59,7 +60,8 @@ def _unrolled(loop: Loop | Matmul, target: Target) -> Loop | Matmul:
     """A long loop with several elements to a thread. One keeps too few loads on their way to use all the bandwidth."""
     if isinstance(loop, Matmul) or loop.plan or loop.size < 2 * target.threads:
         return loop
-    unroll = min(loop.size // target.threads, 4, _MAX_UNROLL // loop.width, _MAX_UNROLLED_NODES // len(loop.nodes))
+    most = min(_MAX_TURNS, _MAX_UNROLL // loop.width, _MAX_UNROLLED_NODES // len(loop.nodes))
+    unroll = min(loop.size // target.threads, most)
     if unroll <= 1 or loop.row:
         return loop._replace(unroll=max(unroll, 1))
     apart = THREADS  # If a thread's elements have one channel, what goes by the channel is computed once.

@@ -184,7 +184,8 @@ def _candidates(matmul: Matmul, target: Target) -> list[Candidate]:
 
 
 def _split(tiled: Matmul, target: Target) -> Candidate:
-    return Candidate(tiled, split_k.count(tiled, target), other_splits=split_k.other_counts(tiled, target))
+    splits = split_k.count(tiled, target)
+    return Candidate(tiled, splits, other_splits=sorted(split_k.other_counts(tiled, target) - {splits}))
 
 
 def packed(matmul: Matmul, target: Target) -> Candidate:

@@ -22,10 +22,9 @@ def count(matmul: Matmul, target: Target) -> int:
     return _needed(matmul, wanted)
 
 
-def other_counts(matmul: Matmul, target: Target) -> list[int]:
+def other_counts(matmul: Matmul, target: Target) -> set[int]:
     """Those for an adapter of half and of twice the size. Direct3D does not tell how many groups run at a time."""
-    counts = (_needed(matmul, _filling(matmul, x)) for x in (target.matmul_groups // 2, target.matmul_groups * 2))
-    return sorted(set(counts) - {count(matmul, target)})
+    return {_needed(matmul, _filling(matmul, x)) for x in (target.matmul_groups // 2, target.matmul_groups * 2)}
 
 
 def _filling(matmul: Matmul, groups: int) -> int:
