@@ -19,7 +19,7 @@ from keras_dml.executors.command_list import arena, lazy_outputs
 from keras_dml.executors.interpreter import Interpreter
 from keras_dml.executors.tiers import COMMAND_LIST, PYTHON, TIERS
 from keras_dml.jit import replayed
-from keras_dml.runtime import queues, usage
+from keras_dml.runtime import errors, queues, usage
 from tests.compiler import test_random_programs as programs
 from tests.compiler.steps import Trainer, assert_like_the_cpu
 from tests.training import arrays, assert_equal
@@ -204,6 +204,18 @@ def test_what_a_layer_takes_from_a_batch_that_does_not_fit_is_not_lost_in_silenc
     assert ("make the model anew" in str(failure.value)) == (free < 1 << 20)
     if free > 1 << 20:
         assert_equal([layer.shift, layer.scale], [expected.shift, expected.scale])
+
+
+@pytest.mark.keras
+def test_nor_is_it_if_another_program_takes_the_memory_in_the_middle_of_the_step(device, monkeypatch):
+    def fail(interpreter, inputs):
+        raise errors.out_of_memory(None, device)
+
+    monkeypatch.setattr(replayed, "_LARGE_BATCH", 0)
+    model = network(SetByItsFirstBatch())
+    monkeypatch.setattr(Interpreter, "__call__", fail)
+    with pytest.raises(torch.OutOfMemoryError, match="make the model anew"):
+        history(model)
 
 
 def test_gradients_wait_on_the_host_if_the_adapter_has_no_room_for_them(device, monkeypatch, counters):

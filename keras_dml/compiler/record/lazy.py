@@ -30,7 +30,7 @@ from keras_dml.torch_compat import OpOverload
 
 RunOnce = Callable[[Graph], Sequence[Tensor]]  # It is given a graph that has no inputs.
 _Values = dict[Buffer, Tensor]
-_NOT_RUN = "If your code keeps anything from its first batch, make the model anew: none of that was computed."
+_NOT_RUN = "If your code keeps anything from its first batch, make the model anew: that may not have been computed."
 
 
 class _Gradient(NamedTuple):
@@ -268,11 +268,11 @@ class LazyTape(Tape):
 
     def _after_failure(self, error: BaseException, living: Sequence[Buffer]) -> _Values:
         """If the step was too large to start, its forward pass runs, since the user's code may count on that."""
-        if self._has_user_code and errors.is_before_step(error):
-            try:
-                return self._salvaged(living, len(self.instructions[: self.gradients.forward_length]))
-            except torch.OutOfMemoryError:
-                error.args = (f"{error} {_NOT_RUN}",)
+        if self._has_user_code and isinstance(error, torch.OutOfMemoryError):
+            if errors.is_before_step(error):  # Or it might make some changes twice.
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    return self._salvaged(living, len(self.instructions[: self.gradients.forward_length]))
+            error.args = (f"{error} {_NOT_RUN}",)
         return self._salvaged(living)
 
     def _salvaged(self, living: Sequence[Buffer], first: int = 0) -> _Values:
