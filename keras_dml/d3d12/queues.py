@@ -123,6 +123,9 @@ class Queue:
     def has_run(self, ticket: Ticket) -> bool:
         return self._completed() >= ticket.number
 
+    def is_last(self, ticket: Ticket) -> bool:
+        return ticket.number == self._last.number
+
     def wait(self, ticket: Ticket) -> None:
         if not self.has_run(ticket):
             self._fence.check(api.Fence.SetEventOnCompletion, ticket.number, None, slow=True)

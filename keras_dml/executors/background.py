@@ -16,11 +16,10 @@ import time
 from collections.abc import Callable, Container, Generator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
-
 from keras_dml import reporting, torch_compat, weak
+from keras_dml.d3d12.queues import Queue, Ticket
 from keras_dml.engines.base import LOCK
-from keras_dml.runtime import native, queues
+from keras_dml.runtime import native
 
 Result = TypeVar("Result")
 _MAX_THREADS = min(os.cpu_count() or 1, 12)
@@ -239,12 +238,18 @@ _gaps = collections.deque([0.0], maxlen=2)  # Between the starts of the last tur
 _last_turn = 0.0
 
 
-def advance(own: Container[Job | None] = (), device: torch.device | None = None) -> None:
-    """Give the jobs half of the program's time, and first to a step's own. Call it once that step is queued.
+def _overlap(jobs: Sequence[Job], queue: Queue) -> bool:
+    """Let jobs work while the adapter runs a step. Gives whether they have had to wait for that, to use it too."""
+    with LOCK, native.raw_mode():
+        queue.submit([], step := Ticket())
+    for job in jobs:
+        while job.can_go_on and not queue.has_run(step):
+            job.take_turn(time.monotonic() + _SHORTEST_TURN)
+    return not queue.is_last(step)
 
-    That time counts from the step's end on the device. Or a job that times a kernel, and so waits for the step, would
-    time just one in each.
-    """
+
+def advance(own: Container[Job | None] = (), queue: Queue | None = None) -> None:
+    """Give the jobs half of the program's time, and first to a step's own. Call it once that step is in the queue."""
     global _last_turn
     if not _jobs and not reporting.is_compiling():
         return
@@ -253,12 +258,9 @@ def advance(own: Container[Job | None] = (), device: torch.device | None = None)
     _gaps.append(now - _last_turn)
     _last_turn = now
     _hire()
-    if device and any(job.can_go_on for job in jobs):
-        has_run = queues.watch(device)
-        for job in jobs:
-            while job.can_go_on and not has_run():
-                job.take_turn(time.monotonic() + _SHORTEST_TURN)
-    until = time.monotonic() + max(min(_gaps) / 2, _SHORTEST_TURN)  # One long gap is a pause of the user's.
+    if queue and any(job.can_go_on for job in jobs) and _overlap(jobs, queue):
+        now = time.monotonic()  # Or the wait would use up their time, and each step would serve one timing.
+    until = now + max(min(_gaps) / 2, _SHORTEST_TURN)  # One long gap is a pause of the user's.
     for job in jobs:
         if job.can_go_on and time.monotonic() < until:
             job.take_turn(until)

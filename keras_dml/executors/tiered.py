@@ -29,7 +29,7 @@ from keras_dml.executors.from_python import FromPython
 from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST, PYTHON, Tier
 from keras_dml.executors.validation import crashes, self_test, trial, verdicts
 from keras_dml.executors.validation.conditions import tuning_key
-from keras_dml.runtime import errors, pool, recovery
+from keras_dml.runtime import errors, pool, queues, recovery
 
 VARIABLE = "KERAS_DML_EXECUTOR"
 _STEP = "a recorded step"
@@ -140,7 +140,7 @@ class SteppingDown:
         if failed:
             self._step_down(failed)
         if self._replays > 1:  # The first has waited long enough.
-            background.advance([state.job for state in self._states], self._device)
+            background.advance([state.job for state in self._states], queues.opened(self._device))
         return outputs
 
     def _step_down(self, failed: dict[_TierState, str]) -> None:

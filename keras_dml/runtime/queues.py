@@ -1,14 +1,12 @@
 """Each adapter's queue for command lists, and the DirectML device on which their operators are compiled."""
 
 import atexit
-import functools
-from collections.abc import Callable
 
 import torch
 
 from keras_dml import engines
 from keras_dml.d3d12.directml import Compiler
-from keras_dml.d3d12.queues import Queue, Ticket
+from keras_dml.d3d12.queues import Queue
 from keras_dml.engines.base import LOCK
 from keras_dml.runtime import native, recovery
 
@@ -25,13 +23,8 @@ def of(device: torch.device) -> Queue:
         return _queues[device]
 
 
-def watch(device: torch.device) -> Callable[[], bool]:
-    """A test of whether an adapter has done all the work that it has been given so far. It has, if no queue is open."""
-    if (queue := _queues.get(device)) is None:
-        return lambda: True
-    with LOCK, native.raw_mode():
-        queue.submit([], ticket := Ticket())
-    return functools.partial(queue.has_run, ticket)
+def opened(device: torch.device) -> Queue | None:
+    return _queues.get(device)
 
 
 def compiler_of(queue: Queue) -> Compiler:

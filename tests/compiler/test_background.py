@@ -8,14 +8,19 @@ import time
 import keras
 import numpy as np
 import pytest
+import torch
 
 import keras_dml
 from keras_dml import caches, reporting
+from keras_dml.compiler.graph import Graph, Instruction
 from keras_dml.d3d12.pipelines import Pipeline
 from keras_dml.executors import background, tiered
 from keras_dml.executors.command_list import programs
+from keras_dml.executors.command_list.executor import CommandList
 from keras_dml.executors.tiers import COMMAND_LIST, FUSED_LIST
 from keras_dml.executors.validation import self_test, trial
+from keras_dml.operands import Buffer, Role
+from keras_dml.primitives import linear
 from tests.compiler.steps import Trainer, assert_like_the_cpu, forget_kernels, use_empty_cache
 from tests.training import assert_equal
 
@@ -91,11 +96,13 @@ def test_a_ctrl_c_in_a_turn_loses_only_time(device, driver, monkeypatch):
 def test_the_wait_for_a_long_step_does_not_use_up_a_turn(device, monkeypatch):
     def timings():
         while True:
-            done.append(trainer.weights[0].sum().item())
+            done.append(kernel.seconds())
             yield None
 
     trainer, done = Trainer(device, width=512).record(2048, tiered.compile), []
     [trainer(2048).item() for _ in range(3)]
+    x = Buffer(Role.TEMPORARY, torch.float32, device, 16).flat.new((4, 4))
+    kernel = CommandList(Graph([], [Instruction(linear.mm, (x, x), (x.new(x.shape),))], []))
     background._jobs.clear()
     monkeypatch.setattr(background, "_gaps", collections.deque([0.0]))  # So each turn is the shortest.
     job = background.Job(timings)
