@@ -190,5 +190,5 @@ def test_a_model_that_fits_only_when_it_is_quantized(run_python, counters):
         np.testing.assert_allclose(model.layers[0](x).numpy(force=True), expected, atol=1e-5)
         assert not model.weights[0].value.is_cpu
         """,
-        {"SOFTDML_MEMORY_MB": "64"},
+        {"SOFTDML_MEMORY_MB": "64", "SOFTDML_TILED": "0"},
     )
