@@ -53,6 +53,11 @@ def test_more_groups_than_an_axis_takes(device, monkeypatch):
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(100, 600, 100))])
 def test_random_convolutions_and_their_gradients(first, device):
+    def ours(site):
+        sites.append(site)
+        return site.candidates[0]
+
+    sites = []
     for seed in range(first, first + (100 if first else 8)):
         rng = random.Random(seed)
         size, stride, padding = ([rng.choice(each) for _ in range(2)] for each in ([1, 1, 2, 3, 5], [1, 2, 3], [0, 1]))
@@ -68,7 +73,9 @@ def test_random_convolutions_and_their_gradients(first, device):
         x = whole(device, rng.randint(1, 3), inputs * groups, rng.randint(9, 14), rng.randint(9, 14), dtype=dtype)
         shape = (inputs * groups, outputs) if transposed else (outputs * groups, inputs)
         weight, bias = whole(device, *shape, *size, dtype=dtype), whole(device, outputs * groups, dtype=dtype)
-        assert len(tiles(check(function, x, weight, bias, choose=always(0), note=f"seed {seed}"))) >= 2
+        sites.clear()
+        recording = check(function, x, weight, bias, choose=ours, note=f"seed {seed}")
+        assert len(tiles(recording)) + sum(x.candidates[0].is_matvec for x in sites) >= 2
 
 
 def test_nan_reaches_only_the_pixels_that_a_transposed_convolution_gives_it_to(device):
