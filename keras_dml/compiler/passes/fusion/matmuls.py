@@ -81,7 +81,7 @@ def select(graph: Graph, choose: Choose) -> Graph:
     uses = _Uses(graph)
     target = graph.target()
     absorbed: set[Instruction] = set()
-    kept = []
+    kept: list[Instruction] = []
     for at, each in enumerate(graph.instructions):
         if matmul := lowerings.as_matmul(each):
             theirs = list(each.expansion or [each])
@@ -126,7 +126,7 @@ class _Uses:
         return bisect.bisect(self._writes[x], start) == bisect.bisect(self._writes[x], end)
 
     def from_weights(self, operand: Node, at: int) -> tuple[Node, list[Instruction]]:
-        """An operand that loads weights in their own order and not DirectML's, with any loops that make them float16."""
+        """An operand that loads weights in their own order, not DirectML's, and any loops that make them float16."""
         casts = []
         for each in loads(walk([operand])):
             made, *others = self._writes[each.buffer] or [at]
@@ -140,11 +140,8 @@ class _Uses:
             is_weight = is_weight and (source is copy.value or source.buffer.size == group.size)
             if is_copy and is_weight and self._is_unchanged(source.buffer, made - 1, at):
                 if source is not copy.value:
-                    halves = source.buffer.temporary(dtype=torch.float16)
-                    own = indices.variable("i", halves.size)
-                    cast = Store(halves, own, apply(Op.ROUND_TO_HALF, load(source.buffer, own)))
-                    casts.append(Instruction.of(FusionGroup(halves.size, [cast])))
-                    source = load(halves, source.args[0])
+                    casts.append(cast := _to_half(source.buffer))
+                    source = load(cast.writes[0].buffer, source.args[0])
                 operand = substitute(operand, {each: substitute(source, {i: each.args[0]})})
         return operand, casts
 
@@ -165,6 +162,12 @@ class _Uses:
         are_new = all(each.role is Role.TEMPORARY and self._writes[each][0] == later for each in group.writes)
         are_ready = all(self._is_unchanged(each, at, later) for each in group.reads)
         return (self._instructions[later], group) if is_light and is_in_order and are_new and are_ready else None
+
+
+def _to_half(x: Buffer) -> Instruction:
+    i = indices.variable("i", x.size)
+    store = Store(x.temporary(dtype=torch.float16), i, apply(Op.ROUND_TO_HALF, load(x, i)))
+    return Instruction.of(FusionGroup(x.size, [store]))
 
 
 def _with_epilogue(matmul: Matmul, group: FusionGroup, is_kept: bool) -> Matmul:
