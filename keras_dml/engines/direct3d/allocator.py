@@ -18,7 +18,7 @@ _GRAIN = 64 << 10  # Direct3D rounds a buffer up to it.
 # Small blocks have segments of their own, so that one which lasts never pins a large segment.
 _SMALL = 512 << 10
 _SMALL_SEGMENT = 2 << 20
-_SEGMENT = 8 << 20
+_SEGMENT = 16 << 20
 # A larger segment is not split. So no view starts beyond the 2^27 elements that Direct3D promises.
 _SPLITTABLE = 128 << 20
 _SEGMENT_BITS = 33
