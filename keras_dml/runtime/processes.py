@@ -49,11 +49,20 @@ def run_python(
                 raise OSError("the program is ending")
         except subprocess.TimeoutExpired:
             child.kill()
-            raise subprocess.TimeoutExpired(command, timeout, *child.communicate()) from None
+            raise subprocess.TimeoutExpired(command, timeout, *_last_output(child)) from None
         finally:
             _children.discard(child)
             child.kill()
     return subprocess.CompletedProcess(command, child.returncode, output, errors)
+
+
+def _last_output(killed: subprocess.Popen[str]) -> tuple[str, str]:
+    """What a child has written, unless a process that it has started, such as its console, keeps the pipes open."""
+    try:
+        return killed.communicate(timeout=3)
+    except subprocess.TimeoutExpired:
+        killed.stdout = killed.stderr = None  # On Windows, closing them would wait for that too.
+        return "", ""
 
 
 @atexit.register
