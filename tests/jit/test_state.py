@@ -216,6 +216,11 @@ DATA = {
     "first attribute of an OrderedDict": changing(
         collections.OrderedDict, lambda held: getattr(held, "scale", 1.0), lambda held: setattr(held, "scale", 3.0)
     ),
+    "replaced attributes of an OrderedDict": changing(
+        collections.OrderedDict,
+        lambda held: getattr(held, "scale", 1.0),
+        lambda held: setattr(held, "__dict__", {"scale": 3.0}),
+    ),
     "attribute of a tensor": with_attribute(lambda: ops.ones(2)),
     "attribute of an array": with_attribute(lambda: np.ones(2).view(type("Own", (np.ndarray,), {}))),
     "attribute of a partial": with_attribute(lambda: functools.partial(abs)),

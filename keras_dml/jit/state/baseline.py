@@ -55,8 +55,11 @@ class Baseline:
 
     def add_empty(self, collection: Collection[Any]) -> None:
         """Watch a built-in collection that has neither items nor attributes."""
+        if hasattr(collection, "__dict__"):  # That can be replaced.
+            self.add(collection)
+            collection = vars(collection)
         if self._is_new(collection):
-            self._empty += [collection, vars(collection)] if hasattr(collection, "__dict__") else [collection]
+            self._empty.append(collection)
 
     def add_dict(self, mapping: dict[Any, Any], skipped: Collection[str]) -> None:
         if type(mapping) is dict and not (mapping or skipped):
