@@ -278,7 +278,7 @@ class Guard:
 
     def is_unchanged_on(self, device: str) -> bool:
         """Whether the model is as it was last seen, flags such as `training` apart, and all on this device."""
-        if self._now is None or not self._now[0].holds(lambda new, old: new is old or type(new) is bool):
+        if self._now is None or not self._now[0].holds(lambda new, old: type(new) is bool):
             return False
         return {x.device for x in self._now[0].tensors.values()} == {torch.device(device)}
 

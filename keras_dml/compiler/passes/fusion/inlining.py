@@ -182,15 +182,15 @@ class _Inliner:
         if len(nodes) > _MAX_NODES or len(sources) > _MAX_SOURCES or len(uses) > _MAX_USES:
             return True
         visits = [(use.elements or 0) / size for use in uses]
+        times = sum(visits)
         if terms := sum(size * x.plan.extent for x in nodes if x.op in REDUCTIONS):
-            return terms > FEW_TERMS or sum(visits) > 1.5 or any(use.reduces for use in uses)
+            return terms > FEW_TERMS or times > 1.5 or any(use.reduces for use in uses)
         if max(visits, default=0) > 2 and sum(x.max_value < 0 for x in nodes) > _MAX_BROADCAST:
             return True
         large = access.large_loads(nodes, self._target)
-        if version in self._from_matmuls and nodes[-1].op is Op.ROUND_TO_HALF and len(large) == 1 and sum(visits) > 1.5:
+        if version in self._from_matmuls and nodes[-1].op is Op.ROUND_TO_HALF and len(large) == 1 and times > 1.5:
             return True  # An epilogue stores it in place of the matmul's own result, and no use has to round again.
         own = max(size * _stored_dtype(version).itemsize, _SMALL)
-        times = sum(visits)
         loaded = sum(min(reach(x), size) * x.buffer.dtype.itemsize for x in loads(nodes))
         if (times - 1) * loaded > 1.05 * (times + 1) * own or loaded > max(17 * size, 4 * _SMALL):
             return True
@@ -209,8 +209,8 @@ class _Inliner:
         version.is_stored = True
         self._needed_until[version.buffer] = version.last_use
         i = indices.variable("i", version.size)
-        large = access.large_loads(walk([value]), self._target)
-        if _has_any_layout(version) and (axis := access.better_axis(large, version.size)):
+        large = access.large_loads(walk([value]), self._target) if _has_any_layout(version) else []
+        if axis := access.better_axis(large, version.size):
             value = expressions.substitute(value, {i: indices.transposed(i, *axis)})
             version.value = load(version.buffer, indices.transposed(i, *axis[::-1]))
         self._add(version.size, Store(version.buffer, i, value))
