@@ -11,6 +11,7 @@ import os
 import pickle
 import socket
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from keras_dml import environment, torch_compat
-from keras_dml.patching import Function, apply, patch, replace
+from keras_dml.patching import Function, apply, nothing, patch, replace
 from keras_dml.runtime.errors import WorkerError
 
 Value = TypeVar("Value")
@@ -143,6 +144,13 @@ def _init_process_group(original: Function, *args: Any, **kwargs: Any) -> None:
         given = {"timeout": timeout(), **given, "init_method": None, "store": store}
         given |= {"rank": rank(), "world_size": size()}
     original(**given)
+
+
+@patch(dist.ProcessGroup, "_register_backend", why="Freeing a group holds the GIL, and joins threads that need it.")
+def _register_backend(original: Function, group: Any, *args: Any, **kwargs: Any) -> None:
+    """Keep the backend until its group is gone. Freed on its own, it releases the GIL while its threads end."""
+    original(group, *args, **kwargs)
+    weakref.finalize(group, nothing, args, kwargs)
 
 
 class _OnOneAddress(_Gloo):

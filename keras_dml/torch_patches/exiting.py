@@ -1,7 +1,8 @@
-"""Parks the daemon threads that still use the adapter when the program ends.
+"""Brings the other threads to rest when the program ends.
 
-Python kills such a thread when it next asks for the GIL. If that is inside torch's C++, the process aborts. A thread
-that waits for a lock which is never released does not ask again.
+Python kills a thread when it next asks for the GIL. If that is inside torch's C++, the process aborts or hangs. gloo's
+threads ask once more after a collective has ended, to free its tensors, so they get a moment for that. Daemon threads
+that still use the adapter are parked: one that waits for a lock which is never released does not ask again.
 """
 
 import atexit
@@ -24,7 +25,10 @@ class _Parking:
         self.exiting = True
 
     def __del__(self) -> None:
-        if self.exiting and _places() and LOCK.acquire(timeout=10 * _PATIENCE):
+        if not self.exiting:
+            return
+        time.sleep(_STILL_FOR)  # Python cannot see whether a thread of C++ is waiting for the GIL.
+        if _places() and LOCK.acquire(timeout=10 * _PATIENCE):
             deadline = time.monotonic() + _PATIENCE
             before = None
             while (now := _places()) != before and time.monotonic() < deadline:

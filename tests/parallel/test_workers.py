@@ -57,6 +57,14 @@ def free_port():
         return free.getsockname()[1]
 
 
+def by_hand(python, *arguments, **settings):
+    """Runs two workers without a launcher. Each must end with status 0."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": ""}
+    job |= {"KERAS_DML_TIMEOUT": "200", **settings}
+    with ThreadPoolExecutor() as machines:
+        return list(machines.map(lambda rank: python(*arguments, RANK=rank, LOCAL_RANK=rank, **job), "01"))
+
+
 def saved(path, count=6):
     with np.load(path) as file:
         return [file[f"arr_{number}"] for number in range(count)], file.get("epochs")
@@ -107,11 +115,8 @@ def test_under_torchrun_with_unequal_shards_and_mistakes(python, tmp_path):
 
 def test_workers_started_by_hand_use_the_address_that_faces_the_first(python, tmp_path):
     """cmd's `set` keeps a trailing space."""
-    job = {"MASTER_ADDR": "127.0.0.1 ", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": ""}
-    job |= {"KERAS_DML_EXECUTOR": "python", "KERAS_DML_TIMEOUT": "200"}
-    with ThreadPoolExecutor() as machines:
-        done = machines.map(lambda rank: python(SCRIPTS / "by_hand.py", RANK=rank, LOCAL_RANK=rank, **job), "01")
-        assert all("gloo was given 127.0.0.1" in each.stdout for each in done)
+    done = by_hand(python, SCRIPTS / "by_hand.py", MASTER_ADDR="127.0.0.1 ", KERAS_DML_EXECUTOR="python")
+    assert all("gloo was given 127.0.0.1" in each.stdout for each in done)
     expected, _ = fitted(network(), X, Y, batch_size=8, shuffle=False)
     for rank in (0, 1):
         assert_close(saved(tmp_path / f"weights{rank}.npz")[0], expected)
@@ -122,6 +127,11 @@ def test_collectives_and_distributed_data_parallel_as_written_for_nccl(workers, 
     (temporary := tmp_path / "Zoë 张").mkdir()
     settings = dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(temporary))
     assert "reached the end" in workers("--cuda", SCRIPTS / "for_cuda.py", **settings).stdout
+
+
+@pytest.mark.parametrize("how", ["exit", "destroy"])
+def test_a_job_ends_while_gloo_still_has_a_tensor_to_free(python, how):
+    by_hand(python, SCRIPTS / "ending.py", how)
 
 
 def test_workers_switch_to_their_fused_lists_in_one_step(workers, device, tmp_path):
