@@ -5,9 +5,10 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from keras_dml.engines.base import DeviceError
 
@@ -16,7 +17,7 @@ _MESSAGE = (
     "multiprocessing's 'spawn' method (DataLoader: multiprocessing_context='spawn'), or keep its tensors and layers "
     "on the CPU."
 )
-_children: set[subprocess.Popen[str]] = set()
+_children: set[subprocess.Popen[bytes]] = set()
 is_worker = False
 on_becoming_worker: list[Callable[[], None]] = []  # `activation` chooses the CPU there.
 
@@ -31,38 +32,35 @@ def run_python(
         OSError: It could not start.
     """
     merged = {**os.environ, "PYTHONIOENCODING": "utf-8", **variables}
-    with subprocess.Popen(
-        command := [python or sys.executable, "-c", code, *arguments],
-        env={name: value for name, value in merged.items() if value is not None},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        encoding="utf-8",
-        errors="replace",
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        start_new_session=True,  # A Ctrl-C that the program survives must not end it.
-    ) as child:
+    with (
+        _output_file() as output,
+        _output_file() as errors,
+        subprocess.Popen(
+            [python or sys.executable, "-c", code, *arguments],
+            env={name: value for name, value in merged.items() if value is not None},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            start_new_session=True,  # A Ctrl-C that the program survives must not end it.
+        ) as child,
+    ):
         try:
             _children.add(child)
-            output, errors = child.communicate(timeout=timeout)
+            child.wait(timeout)
             if child not in _children:
                 raise OSError("the program is ending")
-        except subprocess.TimeoutExpired:
-            child.kill()
-            raise subprocess.TimeoutExpired(command, timeout, *_last_output(child)) from None
         finally:
             _children.discard(child)
             child.kill()
-    return subprocess.CompletedProcess(command, child.returncode, output, errors)
+        output.seek(0)
+        errors.seek(0)
+        return subprocess.CompletedProcess(child.args, child.returncode, output.read(), errors.read())
 
 
-def _last_output(killed: subprocess.Popen[str]) -> tuple[str, str]:
-    """What a child has written, unless a process that it has started, such as its console, keeps the pipes open."""
-    try:
-        return killed.communicate(timeout=3)
-    except subprocess.TimeoutExpired:
-        killed.stdout = killed.stderr = None  # On Windows, closing them would wait for that too.
-        return "", ""
+def _output_file() -> IO[str]:
+    """A file for a child's output. A pipe would stay open for as long as any process that the child has started."""
+    return tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")
 
 
 @atexit.register
