@@ -94,6 +94,10 @@ class RecordingCache:
         self._version: ModelVersion | None = None
         self._missed: Key | None = None
 
+    def _items(self) -> list[tuple[Key, Entry]]:
+        """The entries, in any order. OrderedDict's own `items` turns a Ctrl-C in a key's `__hash__` into a KeyError."""
+        return list(dict.items(self.entries))
+
     def book(self, amount: int) -> None:
         self._credit = min(self._credit + amount, _MOST_CREDIT)
 
@@ -109,7 +113,7 @@ class RecordingCache:
 
     def _is_full(self, spare: int) -> bool:
         count = len(self.entries) - spare
-        size = sum(len(x.graph.instructions) for x in list(self.entries.values()))
+        size = sum(len(x.graph.instructions) for _, x in self._items())
         return count >= MAX_RECORDINGS or (count >= _MIN_RECORDINGS and size > _MAX_INSTRUCTIONS)
 
     def note_call(self, signature: Signature) -> None:
@@ -185,6 +189,6 @@ class RecordingCache:
         if version is not self._version:
             self.book(CHANGE if self._version else 0)
             self._version = version
-            for key, entry in list(self.entries.items()):
+            for key, entry in self._items():
                 if not key[1].recurs or not entry.snapshot.rebinding.holds:
                     self.entries.pop(key, None)

@@ -13,6 +13,7 @@ import torch
 
 import keras_dml
 from keras_dml import weak
+from keras_dml.jit.signatures import Same
 from tests.scripts import run_script
 
 X, Y = np.int32([[0, 1], [2, 1]] * 4), np.int32([0, 1] * 4)
@@ -45,15 +46,18 @@ def looping():
     yield
 
 
-def interrupted(job, moment):
+def interrupted(job, moment, inside=None):
     """Runs the job with a Ctrl-C at that start of a function or return from C, where Python looks for signals.
 
-    Gives how many such moments passed, where the Ctrl-C came, and whether it reached the caller.
+    Gives how many such moments passed, where the Ctrl-C came, and whether it reached the caller. With
+    `inside`, only the starts of that function count.
     """
     count, place = 0, None
 
     def on_event(frame, event, _):
         nonlocal count, place
+        if inside and (event != "call" or frame.f_code is not inside.__code__):
+            return
         if event == "c_return" or (event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR):
             count += 1
             if count == moment:
@@ -137,6 +141,18 @@ def test_at_every_moment_of_a_check(device, request):
         assert place is None or (has_arrived and checks_are_on()), place
     gc.collect()
     assert torch.ones(1, requires_grad=True).exp().requires_grad  # No block has restored its state too late.
+
+
+def test_while_an_argument_is_hashed(device):
+    def recording():
+        step, x, module = keras_dml.jit(lambda module, x: module(x)), torch.ones(2, device=device), torch.nn.Tanh()
+        yield
+        for is_training in (True, True, True, False, False):
+            step(module.train(is_training), x)
+        yield
+
+    total = interrupted(recording, 0, Same.__hash__)[0]
+    assert total and all(interrupted(recording, moment + 1, Same.__hash__)[2] for moment in range(total))
 
 
 def test_weak_containers_forget_what_dies():
