@@ -123,5 +123,7 @@ def test_transfer_learning_from_resnet18(tiny, run_example):
 def test_text_generation_with_distilgpt2(tiny, run_example):
     printed = run_example("text_generation", "The GPU is", "--tokens", 4, "--sampler", "greedy")
     assert "greedy: The GPU is a very powerful GPU\n" in printed
-    printed = run_example("text_generation", "The GPU is", "--tokens", 2, "--sampler", "greedy", "--quantize", "INT8")
-    assert "greedy: The GPU is a" in printed
+    quantized = "text_generation", "The GPU is", "--tokens", 2, "--sampler", "greedy", "--quantize", "INT8"
+    printed, expected = run_example(*quantized), run_example(*quantized, "--device", "cpu")
+    assert "(privateuseone:" in printed and "Running on the CPU" in expected
+    assert re.search("greedy: The GPU is .+\n", expected)[0] in printed
