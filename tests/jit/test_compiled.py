@@ -207,3 +207,18 @@ def test_a_function_may_be_compiled_before_an_adapter_is_open(first, run_python)
         assert keras_dml.report().batches["double"].replayed and "keras" not in sys.modules
     """
     run_python(code)
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, torch.detach, lambda x: x.data], ids=["method", "op", "data"])
+@pytest.mark.parametrize(("is_made_inferring", "is_inferring"), [(False, True), (True, False), (True, True)])
+def test_detaching_a_tensor_of_either_mode(alias, is_made_inferring, is_inferring, device):
+    with torch.inference_mode(is_made_inferring):
+        inputs, weight = rows(device), torch.arange(3.0, device=device)
+
+    def function(x):
+        return alias(x).tanh() + alias(weight)
+
+    with torch.inference_mode(is_inferring):
+        compiled = torch.compile(function)
+        for x in inputs:
+            torch.testing.assert_close(compiled(x).cpu(), x.cpu().tanh() + torch.arange(3.0))

@@ -52,7 +52,9 @@ class _Traceable(OffsetView):
 def _traceable(x: Tensor) -> Tensor:
     if not native.is_dml(x) or (isinstance(x, Wrapper) and not isinstance(x, _Traceable)):
         return x
-    result = torch_compat.make_wrapper_subclass(_Traceable, x.shape, strides=x.stride(), dtype=x.dtype, device=x.device)
+    like = {"strides": x.stride(), "dtype": x.dtype, "device": x.device}
+    with buffers.viewing(x):
+        result = torch_compat.make_wrapper_subclass(_Traceable, x.shape, **like)
     result.root = buffers.restride(unwrapped(x), x.shape, x.stride())
     return result
 
