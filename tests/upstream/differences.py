@@ -128,6 +128,9 @@ EXPECTED_BY_RELEASE = {
         DROPOUT: "*.scaled_dot_product_attention:float32:*:1,3,5,7,9,11",
         "as_strided_ cannot move a tensor's start, and raises": "as_strided:*:inplace:2",
         "an offset view cannot grow past its buffer, and raises": "addbmm:float32:inplace-offset:1,3,4,5",
+        CANCELLING: "linalg.householder_product:float32:permuted:7",
+        "two close values are rounded at their mean's size: 5e-5 from float64's gradient, and the CPU 1e-5": """
+            nn.functional.group_norm:float32:contiguous:20""",
     },
     "2.16": {
         DROPOUT: "*.scaled_dot_product_attention:float32:*:2,3,6,7,10,11,14,15,18,19,22,23",
