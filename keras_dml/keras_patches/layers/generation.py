@@ -4,6 +4,7 @@ Text generation slices its prompt and updates its caches at a position that is a
 and size of such a slice, and builds the coordinates of every element of such an update.
 """
 
+import inspect
 import itertools
 import traceback
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from keras_dml.tensors import constants, dtypes
 # These take int32 places, as Keras's other backends give. Dividing int64 ones takes a hundred dispatches.
 _SAMPLERS = "keras_hub.src.samplers."
 _CALLERS = 5
+_HAS_STABLE_TOP_K = "is_stable" in inspect.signature(keras.ops.top_k).parameters
 
 
 @fast_path("core", "while_loop", why="It reads its limit back in every round.")
@@ -34,14 +36,15 @@ def while_loop(cond: Any, body: Any, loop_vars: Any, maximum_iterations: Any = N
 
 
 @fast_path("math", "top_k", why="It sorts all of the values, to keep ties in order, as the adapter's topk does.")
-def top_k(x: TensorLike, k: int, *args: Any, **kwargs: Any) -> Any:
+def top_k(x: TensorLike, k: int, sorted: bool = True, is_stable: bool = _HAS_STABLE_TOP_K) -> Any:
     x = core.convert_to_tensor(x)
     if type(k) is not int or not x.dim() or not 0 < k < x.shape[-1] or x.dtype not in FLOATS:
         return NotImplemented
     values, places = torch.topk(x, k)
     callers = itertools.islice(traceback.walk_stack(None), _CALLERS)
     is_for_sampler = any(str(frame.f_globals.get("__name__")).startswith(_SAMPLERS) for frame, _ in callers)
-    return values, places.int() if is_for_sampler else places
+    found = values, places.int() if is_for_sampler else places
+    return found if is_stable else torch.return_types.topk(found)  # Keras then gives torch's, and uses its names.
 
 
 @fast_path("numpy", "take_along_axis", why="It widens the indices to int64, where DirectML has little.")

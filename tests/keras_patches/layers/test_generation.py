@@ -65,6 +65,14 @@ def test_take_along_axis_with_int32_indices_matches_the_cpu(shape):
         ops.take_along_axis(X, indices + 10, axis=1).cpu()
 
 
+def test_top_k_gives_the_cpus_kind_of_tuple_and_serves_the_metrics():
+    scores = np.float32([[1, 3, 2, 0], [4, 0, 2, 3]])
+    with keras.device("cpu"):
+        kind = type(ops.top_k(scores, 2))
+    assert type(ops.top_k(scores, 2)) is kind
+    assert float(keras.metrics.SparseTopKCategoricalAccuracy(2)(np.int32([2, 2]), scores)) == 0.5
+
+
 def test_top_k_keeps_ties_in_order():
     values, places = ops.top_k(np.float32([[1, 3, 2, 3, -1, 2]]), 4)
     assert (values.tolist(), places.tolist(), places.dtype) == ([[3, 3, 2, 2]], [[1, 3, 2, 5]], torch.int64)
