@@ -31,7 +31,7 @@ def test_each_stage_prints_as_the_manual_shows(device):
     x = torch.ones(3, 4, device=device)
 
     def step(given):
-        return [(given[0][1:] - given[0].new_ones(()).exp()).relu().cumsum(1)]
+        return [(given[0][1:] - given[0].new_ones(()).sqrt()).relu().cumsum(1)]
 
     graph = record(step, [x], []).graph
     page = (Path(__file__).parents[2] / "docs/development/compiler.md").read_text(encoding="utf-8")
